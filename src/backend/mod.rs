@@ -1,0 +1,96 @@
+//! What a device offers the scheduler: a stage that runs some contiguous layers.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use half::f16;
+
+/// The part of a model that one stage runs, and the sizes that it prepares for.
+#[derive(Clone, Debug)]
+pub struct Span {
+    /// Looks up the embeddings. Only the CPU does, so the tables stay in the mapping.
+    pub embeds: bool,
+    /// May be empty. Never parts a layer from the cache that it shares.
+    pub layers: Range<usize>,
+    pub head: bool,
+    pub context: usize,
+    /// The most tokens in one [`Batch`].
+    pub batch: usize,
+}
+
+impl Span {
+    /// Positions that an attention cache must hold. A window has a batch of slack, so that a
+    /// batch does not overwrite what its first token reads and a short rewind loses nothing.
+    pub fn cache_positions(&self, window: Option<usize>) -> usize {
+        window.map_or(self.context, |window| (window + self.batch).min(self.context))
+    }
+}
+
+/// Consecutive tokens on their way through the stages.
+pub struct Batch<'a> {
+    pub ids: &'a [u32],
+    /// Of the first token. Attention forgets what it held from here on; at 0, recurrent state starts anew.
+    pub position: usize,
+    /// A row for each token: the stage's input, and its output unless it has the head.
+    pub hidden: &'a mut [f32],
+    /// A row of `Model::per_layer_width` for each token, filled by the stage that embeds.
+    pub per_layer: &'a mut [f32],
+    /// How many of the last tokens need logits. Past `Model::last_stateful_layer`, only their rows count.
+    pub outputs: usize,
+    pub result: Output<'a>,
+}
+
+/// Where the stage with the head puts its result, for each of `Batch::outputs` tokens.
+pub enum Output<'a> {
+    Logits(&'a mut [f32]),
+    /// The id of the largest logit (the first, in a tie), or [`NOT_FINITE`] if any logit is not finite.
+    Greedy(&'a mut [u32]),
+}
+
+pub const NOT_FINITE: u32 = u32::MAX;
+
+/// Slots for copies of the recurrent state, which cannot otherwise go back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Snapshot {
+    /// For reusing a prompt's prefix.
+    Prefix,
+    /// For taking back a rejected draft.
+    Draft,
+}
+
+/// What one layer remembers, in the same form on every device.
+#[derive(Clone, Debug, PartialEq)]
+pub enum LayerState {
+    /// The layer reads another's cache.
+    Shared,
+    /// Rotated keys, and values: `[position][kv head][head_size]`.
+    Attention { keys: Vec<f16>, values: Vec<f16> },
+    /// `conv` is `[taps - 1][channel]`, oldest first; `matrices` is `[value head][key index][value index]`.
+    Recurrent { conv: Vec<f32>, matrices: Vec<f32> },
+}
+
+pub trait Stage: Send {
+    /// Allocates nothing when decoding, and waits for a device once.
+    fn forward(&mut self, batch: &mut Batch) -> Result<()>;
+
+    /// Copies the recurrent state into a slot, whose memory is taken on first use.
+    fn save(&mut self, slot: Snapshot) -> Result<()>;
+
+    /// Brings back what `save` last put into the slot.
+    fn restore(&mut self, slot: Snapshot) -> Result<()>;
+
+    /// The state of `layer` (the model's index). For attention it covers `positions`, which the cache must still hold.
+    fn export(&mut self, layer: usize, positions: Range<usize>) -> Result<LayerState>;
+
+    /// The reverse of `export`. The caller has checked that `state` has the layer's kind and sizes.
+    fn import(&mut self, layer: usize, positions: Range<usize>, state: &LayerState) -> Result<()>;
+}
+
+/// One row of `pudu check`: a kernel held against the scalar reference.
+pub struct Verdict {
+    pub backend: String,
+    pub kernel: String,
+    pub variant: String,
+    /// The relative error if the kernel passed, else what went wrong.
+    pub outcome: Result<f32, String>,
+}

@@ -1,0 +1,6 @@
+//! Runs GGUF language models on ARM CPUs and OpenCL GPUs.
+
+mod backend;
+mod mapping;
+mod model;
+mod quant;

@@ -1,0 +1,143 @@
+//! The part of a layer that lets tokens see each other.
+
+use super::{Linear, Norm};
+
+#[allow(clippy::large_enum_variant)]
+pub enum Mixer {
+    Attention(Attention),
+    ShortConv(ShortConv),
+    DeltaNet(DeltaNet),
+}
+
+/// Causal attention. Query head `h` reads key and value head `h / (heads / kv_heads)`.
+pub struct Attention {
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// Length of a query, key or value head.
+    pub head_size: usize,
+    pub query: Linear,
+    /// Each head of `query` is followed by as many gate values; the head's output is multiplied by their sigmoid.
+    pub gated: bool,
+    /// Applied to each head, before the rotation.
+    pub query_norm: Option<Norm>,
+    pub source: KeyValueSource,
+    /// Index into [`super::Model::ropes`].
+    pub rope: Option<usize>,
+    /// Multiplies `q · k`.
+    pub scale: f32,
+    /// A token sees this many positions, its own included.
+    pub window: Option<usize>,
+    pub output: Linear,
+}
+
+#[allow(clippy::large_enum_variant)]
+pub enum KeyValueSource {
+    Own(KeyValue),
+    /// Reads the cache of this earlier layer, which has the same head shape and window.
+    Shared(usize),
+}
+
+pub struct KeyValue {
+    pub key: Linear,
+    pub value: Linear,
+    /// Applied to each head; the key's before its rotation.
+    pub key_norm: Option<Norm>,
+    pub value_norm: Option<Norm>,
+}
+
+/// Rotates pair `i` of a head by `position * frequencies[i]` and multiplies it by `magnitude`.
+/// Values past the last pair stay as they are.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    pub pairing: Pairing,
+    /// Radians a position, with every kind of scaling folded in.
+    pub frequencies: Vec<f64>,
+    /// LongRoPE: the frequencies for a run whose context is longer than the number given.
+    pub long: Option<(usize, Vec<f64>)>,
+    pub magnitude: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pairing {
+    /// Pair `i` is values `2i` and `2i + 1`.
+    Adjacent,
+    /// Pair `i` is values `i` and `i + pairs`.
+    Halves,
+}
+
+impl Rope {
+    pub fn frequencies_for(&self, context: usize) -> &[f64] {
+        match &self.long {
+            Some((limit, long)) if context > *limit => long,
+            _ => &self.frequencies,
+        }
+    }
+}
+
+/// `[b, c, v] = input(x)`, each of the model's width; the result is `output(c * conv(b * v))`.
+pub struct ShortConv {
+    pub input: Linear,
+    /// Causal and per channel: `taps` weights for each channel, the last for the current token.
+    pub kernel: Vec<f32>,
+    pub taps: usize,
+    pub output: Linear,
+}
+
+/// Gated delta net. `[q, k, v] = silu(conv(qkv(x)))`; value head `h` uses key head `h % key_heads`:
+///
+/// ```text
+/// q, k = q / max(|q|, epsilon) / √head_size, k / max(|k|, epsilon)     (epsilon is the norm's)
+/// S *= exp(decay[h] * softplus(alpha(x)[h] + alpha_bias[h]))
+/// S += k ⊗ (v - kᵀS) * sigmoid(beta(x)[h])
+/// y[h] = norm(qᵀS) * silu(gate(x)[h])
+/// ```
+///
+/// The result is `output(y)`.
+pub struct DeltaNet {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub head_size: usize,
+    pub qkv: Linear,
+    pub gate: Linear,
+    pub alpha: Linear,
+    pub beta: Linear,
+    pub alpha_bias: Vec<f32>,
+    pub decay: Vec<f32>,
+    /// As in [`ShortConv`], over the channels of `qkv`.
+    pub kernel: Vec<f32>,
+    pub taps: usize,
+    pub norm: Norm,
+    pub output: Linear,
+}
+
+impl Mixer {
+    /// The earlier layer whose cache this one reads, if it has none of its own.
+    pub fn shared_cache(&self) -> Option<usize> {
+        match self {
+            Mixer::Attention(Attention { source: KeyValueSource::Shared(layer), .. }) => Some(*layer),
+            _ => None,
+        }
+    }
+
+    /// Floats of recurrent state: the convolution's past inputs, and the delta net's matrices.
+    pub fn recurrent_state(&self) -> (usize, usize) {
+        match self {
+            Mixer::Attention(_) => (0, 0),
+            Mixer::ShortConv(conv) => ((conv.taps - 1) * conv.output.weight.columns(), 0),
+            Mixer::DeltaNet(net) => {
+                ((net.taps - 1) * net.qkv.weight.rows(), net.value_heads * net.head_size * net.head_size)
+            }
+        }
+    }
+
+    pub(super) fn linears(&self) -> Vec<&Linear> {
+        match self {
+            Mixer::Attention(Attention { query, output, source: KeyValueSource::Own(own), .. }) => {
+                vec![query, &own.key, &own.value, output]
+            }
+            Mixer::Attention(attention) => vec![&attention.query, &attention.output],
+            Mixer::ShortConv(conv) => vec![&conv.input, &conv.output],
+            Mixer::DeltaNet(net) => vec![&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output],
+        }
+    }
+}

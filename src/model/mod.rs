@@ -1,0 +1,123 @@
+//! A model as plain data. Back ends run this description and never see a family's name.
+
+mod matrix;
+mod mixer;
+
+pub use matrix::{Linear, Matrix};
+pub use mixer::{Attention, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv};
+
+pub struct Model {
+    /// Length of a token's hidden state.
+    pub width: usize,
+    /// The context that the model was trained for.
+    pub trained_context: usize,
+    pub embedding: Embedding,
+    pub layers: Vec<Layer>,
+    /// The few distinct rotations, which attention layers name by index.
+    pub ropes: Vec<Rope>,
+    pub head: Head,
+}
+
+/// `x = tokens[id] * scale + positions[position]`.
+pub struct Embedding {
+    pub tokens: Matrix,
+    pub scale: f32,
+    /// Learned positions. Their number bounds the context.
+    pub positions: Option<Matrix>,
+    pub per_layer: Option<PerLayerEmbedding>,
+}
+
+/// Gives each layer `l` an input of `size` values for each token:
+/// `(norm(projection · x / √width)[l] + tokens[id][l] * √size) / √2`.
+pub struct PerLayerEmbedding {
+    pub size: usize,
+    pub tokens: Matrix,
+    pub projection: Linear,
+    pub norm: Norm,
+}
+
+/// ```text
+/// x += residual_scale * mixer_post_norm(mixer(mixer_norm(x)))
+/// x += residual_scale * ffn_post_norm(ffn(ffn_norm(x)))
+/// x += per_layer(x)
+/// x *= output_scale
+/// ```
+pub struct Layer {
+    pub mixer_norm: Norm,
+    pub mixer: Mixer,
+    pub mixer_post_norm: Option<Norm>,
+    pub ffn_norm: Norm,
+    pub ffn: FeedForward,
+    pub ffn_post_norm: Option<Norm>,
+    pub residual_scale: f32,
+    pub per_layer: Option<PerLayerBlock>,
+    pub output_scale: f32,
+}
+
+/// `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` with no gate.
+pub struct FeedForward {
+    pub gate: Option<Linear>,
+    pub up: Linear,
+    pub down: Linear,
+    pub activation: Activation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Activation {
+    Silu,
+    /// The tanh approximation.
+    Gelu,
+}
+
+/// `norm(projection(gelu(gate(x)) * input))`, with this layer's input from [`PerLayerEmbedding`].
+pub struct PerLayerBlock {
+    pub gate: Linear,
+    pub projection: Linear,
+    pub norm: Norm,
+}
+
+/// `x / √(mean(x²) + epsilon) * weight + bias`, over as many values as `weight` has.
+#[derive(Clone)]
+pub struct Norm {
+    /// Subtract the mean first: layer norm rather than RMS norm.
+    pub centred: bool,
+    pub weight: Vec<f32>,
+    pub bias: Option<Vec<f32>>,
+    pub epsilon: f32,
+}
+
+/// `logits = output(norm(x)) * scale`, then `cap * tanh(logits / cap)` where there is a cap.
+pub struct Head {
+    pub norm: Norm,
+    pub output: Linear,
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
+}
+
+impl Model {
+    pub fn vocab(&self) -> usize {
+        self.head.output.weight.rows()
+    }
+
+    /// Per-layer input values for one token, all layers together.
+    pub fn per_layer_width(&self) -> usize {
+        self.embedding.per_layer.as_ref().map_or(0, |input| input.size * self.layers.len())
+    }
+
+    /// The last layer that remembers tokens. Once it has stored a token, the rest of the pass only
+    /// feeds that token's logits, and is skipped if nobody asked for them.
+    pub fn last_stateful_layer(&self) -> usize {
+        self.layers.iter().rposition(|layer| layer.mixer.shared_cache().is_none()).unwrap_or(0)
+    }
+}
+
+impl Layer {
+    /// Every projection of the layer.
+    pub fn linears(&self) -> Vec<&Linear> {
+        let mut all = self.mixer.linears();
+        all.extend(&self.ffn.gate);
+        all.extend([&self.ffn.up, &self.ffn.down]);
+        all.extend(self.per_layer.iter().flat_map(|block| [&block.gate, &block.projection]));
+        all
+    }
+}
