@@ -4,3 +4,4 @@ mod backend;
 mod mapping;
 mod model;
 mod quant;
+mod system;

@@ -1,0 +1,11 @@
+//! What pudu asks of the operating system: a cache folder, safe writes, and how much memory is free.
+
+mod atomic;
+mod cache;
+mod calls;
+mod memory;
+
+pub use atomic::write_atomically;
+pub use cache::cache_dir;
+pub use calls::{is_on_fuse, lock, try_lock};
+pub use memory::available_memory;
