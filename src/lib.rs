@@ -1,6 +1,7 @@
 //! Runs GGUF language models on ARM CPUs and OpenCL GPUs.
 
 mod backend;
+mod gguf;
 mod mapping;
 mod model;
 mod quant;

@@ -1,0 +1,172 @@
+//! GGUF files: metadata, checked views of tensors, and a writer.
+
+mod cursor;
+mod metadata;
+mod mistakes;
+mod part;
+mod value;
+mod writer;
+
+pub use metadata::Metadata;
+pub use value::Value;
+pub use writer::{Declaration, Writer};
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use crate::mapping::Bytes;
+use crate::quant::Type;
+
+const MAGIC: &[u8; 4] = b"GGUF";
+const DEFAULT_ALIGNMENT: usize = 32;
+
+/// What a file may claim, far above any real model. `docs/limits.md` lists these.
+mod limit {
+    pub const HEADER_BYTES: usize = 256 << 20;
+    pub const KEYS: usize = 1 << 16;
+    pub const TENSORS: usize = 1 << 16;
+    pub const NAME_BYTES: usize = 1 << 10;
+    pub const STRING_BYTES: usize = 64 << 20;
+    pub const ARRAY_ITEMS: usize = 1 << 22;
+    pub const NESTING: usize = 4;
+    pub const DIMENSIONS: usize = 4;
+    pub const DIMENSION: usize = 1 << 24;
+    pub const ALIGNMENT: usize = 1 << 20;
+    pub const PARTS: u64 = 1 << 10;
+}
+
+#[derive(Clone)]
+pub struct Tensor {
+    pub name: String,
+    /// The length of a row first, as in the file.
+    pub dims: Vec<usize>,
+    pub kind: Type,
+    pub data: Bytes,
+}
+
+#[derive(Default)]
+pub struct Gguf {
+    pub metadata: Metadata,
+    tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+    modified: Vec<SystemTime>,
+}
+
+impl Gguf {
+    /// Opens a file, and the other parts of a split one. Without `mmap` they are read into memory.
+    pub fn open(path: &Path, mmap: bool) -> Result<Gguf> {
+        let mut gguf = Gguf::default();
+        gguf.metadata = gguf.add_file(path, mmap)?;
+        gguf.add_other_parts(path, mmap).with_context(|| path.display().to_string())?;
+        Ok(gguf)
+    }
+
+    pub fn from_bytes(bytes: Bytes) -> Result<Gguf> {
+        let mut gguf = Gguf::default();
+        gguf.metadata = gguf.add_bytes(&bytes)?;
+        Ok(gguf)
+    }
+
+    /// In the file's order.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.tensors.iter()
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// A cheap identity of the model. Long data is only sampled, so the files' times stand in for the rest.
+    pub fn fingerprint(&self) -> [u8; 32] {
+        let mut hash = Sha256::new();
+        let mut add = |label: String, data: &[u8]| {
+            hash.update(format!("{label} {}\n", data.len()));
+            let sample = data.len().min(256);
+            hash.update(&data[..sample]);
+            hash.update(&data[data.len() - sample..]);
+        };
+        add(format!("{:?}", self.modified), &[]);
+        for (key, value) in self.metadata.iter() {
+            add(key.to_owned(), value.encoded());
+        }
+        for tensor in &self.tensors {
+            add(format!("{} {:?} {}", tensor.name, tensor.dims, tensor.kind), &tensor.data);
+        }
+        hash.finalize().into()
+    }
+
+    fn add_file(&mut self, path: &Path, mmap: bool) -> Result<Metadata> {
+        let mut add = || {
+            // Asked before opening, which would wait for ever on a pipe.
+            let status = std::fs::metadata(path)?;
+            if !status.is_file() {
+                bail!(mistakes::not_a_file(path));
+            }
+            self.modified.extend(status.modified());
+            let file = File::open(path)?;
+            let mut start = Vec::new();
+            (&file).take(mistakes::SNIFF_BYTES).read_to_end(&mut start)?;
+            mistakes::check_start(&start)?;
+            let bytes = if mmap {
+                Bytes::map(&file).context("cannot map the file (--no-mmap reads it instead)")?
+            } else {
+                std::fs::read(path)?.into()
+            };
+            self.add_bytes(&bytes)
+        };
+        add().with_context(|| path.display().to_string())
+    }
+
+    fn add_bytes(&mut self, bytes: &Bytes) -> Result<Metadata> {
+        let (metadata, tensors) = part::read(bytes)?;
+        ensure!(self.tensors.len() + tensors.len() <= limit::TENSORS, "more than {} tensors", limit::TENSORS);
+        for tensor in tensors {
+            let earlier = self.by_name.insert(tensor.name.clone(), self.tensors.len());
+            ensure!(earlier.is_none(), "tensor {} occurs twice", quoted(&tensor.name));
+            self.tensors.push(tensor);
+        }
+        Ok(metadata)
+    }
+
+    fn add_other_parts(&mut self, first: &Path, mmap: bool) -> Result<()> {
+        let (number, count) = place_in_split(&self.metadata)?;
+        if count <= 1 {
+            return Ok(());
+        }
+        ensure!(count <= limit::PARTS, "split.count is {count}, over the limit of {}", limit::PARTS);
+        let suffix = |number: u64| format!("-{:05}-of-{count:05}.gguf", number + 1);
+        ensure!(number == 0, "this is a later part of a split model: open the first, which ends in {}", suffix(0));
+        let stem = first.to_str().and_then(|name| name.strip_suffix(&suffix(0))).with_context(|| {
+            format!("this is the first of {count} parts, and its name must end in {} to find the others", suffix(0))
+        })?;
+        for number in 1..count {
+            let path = PathBuf::from(format!("{stem}{}", suffix(number)));
+            ensure!(path.exists(), "part {} of {count} is missing: {}", number + 1, path.display());
+            let place = place_in_split(&self.add_file(&path, mmap)?)?;
+            ensure!(place == (number, count), "{} is not part {} of {count}", path.display(), number + 1);
+        }
+        let found = self.tensors.len() as u64;
+        let expected = self.metadata.uint("split.tensors.count")?.unwrap_or(found);
+        ensure!(found == expected, "the parts hold {found} tensors, not {expected}: they are not of one model");
+        Ok(())
+    }
+}
+
+/// A part's number, from 0, and the number of parts.
+fn place_in_split(metadata: &Metadata) -> Result<(u64, u64)> {
+    Ok((metadata.uint("split.no")?.unwrap_or(0), metadata.uint("split.count")?.unwrap_or(1)))
+}
+
+/// A file's text, fit for a one-line message: in quotes, escaped and short.
+pub fn quoted(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}

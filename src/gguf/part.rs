@@ -1,0 +1,77 @@
+//! Reads one file's header, and checks every range that it names.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+
+use super::cursor::Cursor;
+use super::{DEFAULT_ALIGNMENT, Declaration, Metadata, Tensor, Value, limit, mistakes, quoted};
+use crate::mapping::Bytes;
+use crate::quant::Type;
+
+pub fn read(file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
+    mistakes::check_start(file)?;
+    let mut cursor = Cursor::new(file);
+    cursor.take(8)?;
+    let tensor_count = cursor.count("the number of tensors", limit::TENSORS)?;
+    let key_count = cursor.count("the number of metadata keys", limit::KEYS)?;
+
+    let mut metadata = Metadata::default();
+    for _ in 0..key_count {
+        let key = cursor.name()?;
+        let value = Value::read(file, &mut cursor).with_context(|| format!("metadata {}", quoted(key)))?;
+        ensure!(metadata.set(key, value).is_none(), "metadata {} occurs twice", quoted(key));
+    }
+
+    let alignment = alignment(&metadata)?;
+    let mut entries = Vec::new();
+    for _ in 0..tensor_count {
+        let name = cursor.name()?;
+        entries.push(entry(name, alignment, &mut cursor).with_context(|| format!("tensor {}", quoted(name)))?);
+    }
+
+    let start = cursor.position().next_multiple_of(alignment);
+    let end = data_end(&entries)?;
+    let tensors = entries.into_iter().map(|(Declaration { name, dims, kind }, range)| {
+        let data = file.slice(start + range.start..start + range.end).with_context(|| {
+            let expected = start + end.next_multiple_of(alignment);
+            format!("the file is cut short: expected {expected} bytes, found {}; download it again", file.len())
+        })?;
+        Ok(Tensor { name, dims, kind, data })
+    });
+    Ok((metadata, tensors.collect::<Result<_>>()?))
+}
+
+pub fn alignment(metadata: &Metadata) -> Result<usize> {
+    let alignment = metadata.uint("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT as u64);
+    let valid = alignment.is_power_of_two() && alignment <= limit::ALIGNMENT as u64;
+    ensure!(valid, "general.alignment is {alignment}, not a power of two up to {}", limit::ALIGNMENT);
+    Ok(alignment as usize)
+}
+
+/// A tensor's description, and its place after the header. The place ends below `isize::MAX`, so the
+/// header's size can be added to it.
+fn entry(name: &str, alignment: usize, cursor: &mut Cursor) -> Result<(Declaration, Range<usize>)> {
+    let rank = cursor.u32()? as usize;
+    ensure!(rank <= limit::DIMENSIONS, "it has {rank} dimensions, over the limit of {}", limit::DIMENSIONS);
+    let dims = (0..rank).map(|_| cursor.count("a dimension", limit::DIMENSION)).collect::<Result<_>>()?;
+    let id = cursor.u32()?;
+    let kind = Type::from_id(id).with_context(|| mistakes::unsupported_type(id))?;
+    let declaration = Declaration { name: name.to_owned(), dims, kind };
+    let size = declaration.size()?;
+    let offset = cursor.u64()?;
+    ensure!(offset.is_multiple_of(alignment as u64), "its offset {offset} is not a multiple of {alignment}");
+    let end = offset.checked_add(size as u64).and_then(|end| isize::try_from(end).ok());
+    let end = end.with_context(|| format!("its {size} bytes at offset {offset} lie beyond any file"))?;
+    Ok((declaration, offset as usize..end as usize))
+}
+
+/// Tensors may not overlap, or a small file could describe a model that takes any amount of memory to load.
+fn data_end(entries: &[(Declaration, Range<usize>)]) -> Result<usize> {
+    let mut in_order: Vec<_> = entries.iter().collect();
+    in_order.sort_by_key(|(_, range)| (range.start, range.end));
+    in_order.iter().try_fold(0, |end, (declaration, range)| {
+        ensure!(range.start >= end, "tensor {} overlaps another", quoted(&declaration.name));
+        Ok(range.end)
+    })
+}
