@@ -1,5 +1,6 @@
 //! Runs GGUF language models on ARM CPUs and OpenCL GPUs.
 
+mod arch;
 mod backend;
 mod gguf;
 mod mapping;

@@ -86,7 +86,7 @@ pub struct ShortConv {
 /// Gated delta net. `[q, k, v] = silu(conv(qkv(x)))`; value head `h` uses key head `h % key_heads`:
 ///
 /// ```text
-/// q, k = q / max(|q|, epsilon) / √head_size, k / max(|k|, epsilon)     (epsilon is the norm's)
+/// q, k = q / √(|q|² + epsilon) / √head_size, k / √(|k|² + epsilon)     (epsilon is the norm's)
 /// S *= exp(decay[h] * softplus(alpha(x)[h] + alpha_bias[h]))
 /// S += k ⊗ (v - kᵀS) * sigmoid(beta(x)[h])
 /// y[h] = norm(qᵀS) * silu(gate(x)[h])

@@ -2,9 +2,11 @@
 
 mod matrix;
 mod mixer;
+mod validate;
 
 pub use matrix::{Linear, Matrix};
 pub use mixer::{Attention, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv};
+pub use validate::{MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE};
 
 pub struct Model {
     /// Length of a token's hidden state.

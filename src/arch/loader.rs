@@ -1,0 +1,95 @@
+//! What every family reads in the same way: the model's sizes, its embedding and its head.
+
+use anyhow::{Result, ensure};
+
+use super::block::Block;
+use super::keys::Keys;
+use super::weights::Weights;
+use super::{Family, rope};
+use crate::gguf::Gguf;
+use crate::model::{Embedding, Head, Layer, MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE, Mixer, Model, Rope};
+
+pub struct Loader<'a> {
+    pub family: &'static Family,
+    pub keys: Keys<'a>,
+    pub weights: Weights<'a>,
+    pub width: usize,
+    pub context: usize,
+    pub layers: usize,
+    pub head_size: usize,
+    /// These three have a value for each layer.
+    pub heads: Vec<usize>,
+    pub kv_heads: Vec<usize>,
+    pub ffn_sizes: Vec<usize>,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(gguf: &'a Gguf, family: &'static Family) -> Result<Loader<'a>> {
+        let keys = Keys { metadata: &gguf.metadata, prefix: family.name };
+        let experts = keys.size("expert_count")?.unwrap_or(0);
+        ensure!(experts == 0, "this is a mixture of {experts} experts, and pudu runs only dense models");
+        let causal = keys.bool("attention.causal")?.unwrap_or(true);
+        ensure!(causal, "this model's attention is not causal: it makes embeddings, not text");
+
+        let blocks = keys.required("block_count", Keys::size)?;
+        ensure!(blocks <= MAX_LAYERS, "{} is {blocks}, over the limit of {MAX_LAYERS}", keys.full("block_count"));
+        // The last blocks may be for multi-token prediction, which only drafts.
+        let layers = blocks.saturating_sub(keys.size("nextn_predict_layers")?.unwrap_or(0));
+        ensure!(layers > 0, "{} is {blocks}, which leaves no layers to run", keys.full("block_count"));
+        let epsilon =
+            if family.centred_norms { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" };
+        let weights = Weights::new(gguf, family, keys.required(epsilon, Keys::float)?);
+        weights.skip_layers(layers..blocks);
+
+        let per_layer = |keys: &Keys, key: &str| keys.sizes(key, layers);
+        let width = keys.required("embedding_length", Keys::size)?;
+        let heads = keys.required("attention.head_count", per_layer)?;
+        let first_heads = heads.iter().copied().find(|&count| count > 0).unwrap_or(0);
+        ensure!(first_heads > 0, "metadata {} is 0", keys.full("attention.head_count"));
+        let context = keys.required("context_length", |keys, key| keys.metadata.uint(&keys.full(key)))?;
+        Ok(Loader {
+            family,
+            keys,
+            weights,
+            width,
+            context: context.min(MAX_SIZE as u64) as usize,
+            layers,
+            head_size: head_size(&keys, "", width / first_heads)?,
+            kv_heads: per_layer(&keys, "attention.head_count_kv")?.unwrap_or_else(|| heads.clone()),
+            heads,
+            ffn_sizes: keys.required("feed_forward_length", per_layer)?,
+        })
+    }
+
+    /// A model with nothing but attention layers, all alike.
+    pub fn plain_model(&self) -> Result<Model> {
+        self.model(vec![rope::full(self)?], |block| block.layer(Mixer::Attention(block.attention()?)))
+    }
+
+    /// Puts the usual embedding and head around a family's layers.
+    pub fn model(&self, ropes: Vec<Rope>, layer: impl Fn(&Block) -> Result<Layer>) -> Result<Model> {
+        let Loader { weights, width, .. } = self;
+        let vocab = weights.rows("token_embd")?;
+        let tokens = weights.matrix("token_embd", vocab, *width)?;
+        let layers = (0..self.layers).map(|index| layer(&Block::new(self, index))).collect::<Result<_>>()?;
+        let output =
+            if weights.has("output") { weights.linear("output", vocab, *width)? } else { tokens.clone().into() };
+        Ok(Model {
+            width: *width,
+            trained_context: self.context,
+            embedding: Embedding { tokens, scale: 1.0, positions: None, per_layer: None },
+            layers,
+            ropes,
+            head: Head { norm: weights.norm(self.family.output_norm, *width)?, output, scale: 1.0, soft_cap: None },
+        })
+    }
+}
+
+/// Reads the head lengths whose keys end in `suffix`.
+pub fn head_size(keys: &Keys, suffix: &str, default: usize) -> Result<usize> {
+    let key = keys.size(&format!("attention.key_length{suffix}"))?.unwrap_or(default);
+    let value = keys.size(&format!("attention.value_length{suffix}"))?.unwrap_or(default);
+    ensure!(key == value, "key heads of length {key} with value heads of length {value} are not supported");
+    ensure!((1..=MAX_HEAD_SIZE).contains(&key), "the head length is {key}, outside the limits of 1 to {MAX_HEAD_SIZE}");
+    Ok(key)
+}

@@ -1,0 +1,118 @@
+//! Turns a GGUF file into a [`Model`], reading each family as llama.cpp does.
+
+mod block;
+mod keys;
+mod loader;
+mod rope;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+mod gemma3;
+mod gemma4;
+mod gpt2;
+mod granite;
+mod lfm2;
+mod llama;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod qwen35;
+mod smollm3;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::gguf::{Gguf, quoted};
+use crate::model::{Activation, Model, Pairing};
+use loader::Loader;
+
+const FAMILIES: &[Family] = &[
+    llama::FAMILY,
+    gpt2::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen35::FAMILY,
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    phi3::FAMILY,
+    smollm3::FAMILY,
+    granite::FAMILY,
+    lfm2::FAMILY,
+];
+
+/// What the shared loader must know of a family. Whatever else sets it apart is in its `load`.
+struct Family {
+    /// The value of `general.architecture`, and the prefix of the family's keys.
+    name: &'static str,
+    load: fn(&Loader) -> Result<Model>,
+    pairing: Pairing,
+    /// Whether the file may hold tensors of factors for the RoPE frequencies.
+    rope_factors: bool,
+    /// Layer norm with a bias, rather than RMS norm.
+    centred_norms: bool,
+    /// Norms on each query and key head.
+    head_norms: bool,
+    /// Whether a layer without value weights uses its key weights for both.
+    values_optional: bool,
+    /// Norms after the mixer and after the feed-forward block.
+    post_norms: bool,
+    activation: Activation,
+    gate: Gate,
+    /// The projections that may have a bias, besides queries, keys and values, which always may.
+    biased: &'static [&'static str],
+    ffn_norm: &'static str,
+    output_norm: &'static str,
+}
+
+/// Where the feed-forward block's gate is.
+enum Gate {
+    Separate,
+    /// In the first half of `ffn_up`.
+    Fused,
+    Absent,
+}
+
+/// What most families share.
+const USUAL: Family = Family {
+    name: "",
+    load: |loader| loader.plain_model(),
+    pairing: Pairing::Halves,
+    rope_factors: false,
+    centred_norms: false,
+    head_norms: false,
+    values_optional: false,
+    post_norms: false,
+    activation: Activation::Silu,
+    gate: Gate::Separate,
+    biased: &[],
+    ffn_norm: "ffn_norm",
+    output_norm: "output_norm",
+};
+
+/// The result has passed [`Model::validate`], and accounts for every tensor of the file.
+pub fn load(gguf: &Gguf) -> Result<Model> {
+    let family = family(gguf)?;
+    ensure!(gguf.tensors().next().is_some(), "the file holds no weights, at most a vocabulary");
+    let loader = Loader::new(gguf, family)?;
+    let model = (family.load)(&loader)?;
+    loader.weights.check_all_known()?;
+    model.validate()?;
+    Ok(model)
+}
+
+fn family(gguf: &Gguf) -> Result<&'static Family> {
+    let name = gguf.metadata.string("general.architecture")?;
+    match (gguf.metadata.string("general.type")?, name) {
+        (Some("mmproj" | "clip-vision" | "projector"), _) | (_, Some("clip")) => {
+            bail!("this is a vision projector (mmproj), not a language model: use the model file published beside it")
+        }
+        (Some("adapter"), _) => bail!("this is a LoRA adapter, not a model: merge it into its base model first"),
+        (Some("imatrix"), _) => bail!("this is an importance matrix for quantising, not a model"),
+        _ => {}
+    }
+    let name = name.context("metadata general.architecture is missing")?;
+    FAMILIES.iter().find(|family| family.name == name).with_context(|| {
+        let names: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
+        format!("architecture {} is not supported (pudu runs {})", quoted(name), names.join(", "))
+    })
+}

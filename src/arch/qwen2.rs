@@ -1,0 +1,5 @@
+//! Qwen2 and Qwen2.5.
+
+use super::{Family, USUAL};
+
+pub const FAMILY: Family = Family { name: "qwen2", biased: &["output"], ..USUAL };

@@ -1,0 +1,82 @@
+//! Folds a file's RoPE keys and factor tensors into plain frequencies.
+
+use std::f64::consts::TAU;
+
+use anyhow::{Result, bail, ensure};
+
+use super::loader::Loader;
+use crate::gguf::quoted;
+use crate::model::Rope;
+
+const USUAL_BASE: f32 = 10_000.0;
+
+/// The rotation of layers that see the whole context.
+pub fn full(loader: &Loader) -> Result<Rope> {
+    let Loader { keys, weights, family, .. } = loader;
+    let scaling = keys.string("rope.scaling.type")?.unwrap_or("linear");
+    let factor = match scaling {
+        "none" => None,
+        "linear" | "yarn" => keys.factor("rope.scaling.factor")?.or(keys.factor("rope.scale_linear")?),
+        "longrope" if family.rope_factors => keys.factor("rope.scaling.factor")?,
+        _ => bail!("RoPE scaling {} is not supported for the {} family", quoted(scaling), family.name),
+    };
+    let factor = f64::from(factor.unwrap_or(1.0));
+    let original = keys.nonzero("rope.scaling.original_context_length")?.unwrap_or(loader.context);
+    let base = keys.factor("rope.freq_base")?.unwrap_or(USUAL_BASE);
+    let mut rope = unscaled(loader, base, keys.size("rope.dimension_count")?, loader.head_size)?;
+    let pairs = rope.frequencies.len();
+
+    if scaling == "yarn" {
+        yarn(&mut rope, base.into(), factor, original);
+    } else {
+        rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+    }
+
+    let divided = |name: &str| -> Result<Vec<f64>> {
+        let factors = weights.floats(name, &[pairs])?;
+        Ok(rope.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / f64::from(factor)).collect())
+    };
+    if family.rope_factors {
+        if scaling == "longrope" || weights.has("rope_factors_long") {
+            rope.long = Some((original, divided("rope_factors_long.weight")?));
+            rope.frequencies = divided("rope_factors_short.weight")?;
+        } else if weights.has("rope_freqs") {
+            rope.frequencies = divided("rope_freqs.weight")?;
+        }
+    }
+    Ok(rope)
+}
+
+/// The rotation of Gemma's sliding-window layers, whose distances are too short to need scaling.
+pub fn sliding(loader: &Loader, head_size: usize) -> Result<Rope> {
+    let keys = &loader.keys;
+    let rotated = keys.size("rope.dimension_count_swa")?.or(keys.size("rope.dimension_count")?);
+    unscaled(loader, keys.factor("rope.freq_base_swa")?.unwrap_or(USUAL_BASE), rotated, head_size)
+}
+
+fn unscaled(loader: &Loader, base: f32, rotated: Option<usize>, head_size: usize) -> Result<Rope> {
+    let rotated = rotated.unwrap_or(head_size);
+    let fits = rotated > 0 && rotated <= head_size && rotated.is_multiple_of(2);
+    ensure!(fits, "RoPE cannot rotate {rotated} values of a head of {head_size} (rope.dimension_count)");
+    let pairs = rotated / 2;
+    Ok(Rope {
+        pairing: loader.family.pairing,
+        frequencies: (0..pairs).map(|pair| f64::from(base).powf(-(pair as f64) / pairs as f64)).collect(),
+        long: None,
+        magnitude: loader.keys.factor("rope.scaling.attn_factor")?.unwrap_or(1.0),
+    })
+}
+
+/// Pairs that turn 32 times or more within the original context keep their speed, those that turn once or less
+/// are slowed by `factor`, and those between are blended.
+fn yarn(rope: &mut Rope, base: f64, factor: f64, original: usize) {
+    let pairs = rope.frequencies.len() as f64;
+    let pair_that_turns = |times: f64| pairs * (original as f64 / (times * TAU)).log(base);
+    let first = pair_that_turns(32.0).floor().max(0.0);
+    let last = pair_that_turns(1.0).ceil().min(2.0 * pairs - 1.0);
+    for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+        let slowed = ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
+        *frequency *= 1.0 - slowed + slowed / factor;
+    }
+    rope.magnitude *= 1.0 + 0.1 * factor.max(1.0).ln() as f32;
+}

@@ -1,0 +1,190 @@
+//! Checks every relation between a model's sizes. The back ends' kernels rely on them all.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{
+    Attention, DeltaNet, FeedForward, KeyValueSource, Layer, Linear, Matrix, Mixer, Model, Norm, Rope, ShortConv,
+};
+
+/// The most rows or columns of a matrix, and the longest window or context.
+pub const MAX_SIZE: usize = 1 << 24;
+pub const MAX_LAYERS: usize = 1024;
+pub const MAX_HEAD_SIZE: usize = 1024;
+const MAX_TAPS: usize = 64;
+
+impl Model {
+    pub fn validate(&self) -> Result<()> {
+        within("the number of layers", self.layers.len(), MAX_LAYERS)?;
+        within("the context length", self.trained_context, MAX_SIZE)?;
+        self.check_embedding().context("the embedding")?;
+        self.ropes.iter().try_for_each(check_rope).context("RoPE")?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            self.check_layer(index, layer).with_context(|| format!("layer {index}"))?;
+        }
+        self.check_head().context("the output head")
+    }
+
+    fn check_embedding(&self) -> Result<()> {
+        let embedding = &self.embedding;
+        matrix("the token table", &embedding.tokens, self.vocab(), self.width)?;
+        positive("the scale", embedding.scale)?;
+        if let Some(positions) = &embedding.positions {
+            matrix("the position table", positions, self.trained_context, self.width)?;
+        }
+        if let Some(input) = &embedding.per_layer {
+            within("the per-layer size", input.size, MAX_SIZE)?;
+            matrix("the per-layer table", &input.tokens, self.vocab(), self.per_layer_width())?;
+            linear("the per-layer projection", &input.projection, self.per_layer_width(), self.width)?;
+            norms([&input.norm], input.size)?;
+        }
+        Ok(())
+    }
+
+    fn check_head(&self) -> Result<()> {
+        norms([&self.head.norm], self.width)?;
+        linear("the projection", &self.head.output, self.vocab(), self.width)?;
+        positive("the logit scale", self.head.scale)?;
+        self.head.soft_cap.map_or(Ok(()), |cap| positive("the logit cap", cap))
+    }
+
+    fn check_layer(&self, index: usize, layer: &Layer) -> Result<()> {
+        let width = self.width;
+        norms([&layer.mixer_norm, &layer.ffn_norm], width)?;
+        norms(layer.mixer_post_norm.iter().chain(&layer.ffn_post_norm), width)?;
+        positive("the residual scale", layer.residual_scale)?;
+        ensure!(layer.output_scale.is_finite(), "the output scale is not finite");
+        match &layer.mixer {
+            Mixer::Attention(attention) => self.check_attention(index, attention)?,
+            Mixer::ShortConv(conv) => check_short_conv(conv, width)?,
+            Mixer::DeltaNet(net) => check_delta_net(net, width)?,
+        }
+        check_feed_forward(&layer.ffn, width)?;
+        match (&layer.per_layer, &self.embedding.per_layer) {
+            (None, None) => Ok(()),
+            (Some(block), Some(input)) => {
+                linear("the per-layer gate", &block.gate, input.size, width)?;
+                linear("the per-layer projection", &block.projection, width, input.size)?;
+                norms([&block.norm], width)
+            }
+            _ => bail!("per-layer embeddings and their blocks must come together"),
+        }
+    }
+
+    fn check_attention(&self, index: usize, attention: &Attention) -> Result<()> {
+        let &Attention { heads, kv_heads, head_size, window, .. } = attention;
+        check_heads(heads, kv_heads, head_size)?;
+        let query_rows = heads * head_size * if attention.gated { 2 } else { 1 };
+        linear("the query projection", &attention.query, query_rows, self.width)?;
+        linear("the output projection", &attention.output, self.width, heads * head_size)?;
+        norms(&attention.query_norm, head_size)?;
+        positive("the attention scale", attention.scale)?;
+        within("the window", window.unwrap_or(1), MAX_SIZE)?;
+        if let Some(rope) = attention.rope {
+            let pairs = self.ropes.get(rope).context("its rotation is missing")?.frequencies.len();
+            ensure!(2 * pairs <= head_size, "{pairs} rotated pairs do not fit in a head of {head_size}");
+        }
+        match &attention.source {
+            KeyValueSource::Own(own) => {
+                linear("the key projection", &own.key, kv_heads * head_size, self.width)?;
+                linear("the value projection", &own.value, kv_heads * head_size, self.width)?;
+                norms(own.key_norm.iter().chain(&own.value_norm), head_size)
+            }
+            &KeyValueSource::Shared(layer) => {
+                let Some(Mixer::Attention(owner @ Attention { source: KeyValueSource::Own(_), .. })) =
+                    self.layers[..index].get(layer).map(|layer| &layer.mixer)
+                else {
+                    bail!("it shares the cache of layer {layer}, which is not an earlier layer with a cache");
+                };
+                let alike = (owner.kv_heads, owner.head_size, owner.window) == (kv_heads, head_size, window);
+                ensure!(alike, "it shares the cache of layer {layer}, which has other heads or another window");
+                Ok(())
+            }
+        }
+    }
+}
+
+fn check_rope(rope: &Rope) -> Result<()> {
+    let pairs = rope.frequencies.len();
+    within("the number of pairs", pairs, MAX_HEAD_SIZE / 2)?;
+    let long = rope.frequencies_for(usize::MAX);
+    ensure!(long.len() == pairs, "there are {} long frequencies for {pairs} pairs", long.len());
+    // An angle must be finite as an f32 at any position.
+    let finite = |frequency: &f64| ((frequency * MAX_SIZE as f64) as f32).is_finite();
+    ensure!(rope.frequencies.iter().chain(long).all(finite), "its base and factors give angles that are not finite");
+    positive("the attention factor", rope.magnitude)
+}
+
+fn check_feed_forward(ffn: &FeedForward, width: usize) -> Result<()> {
+    let size = ffn.up.weight.rows();
+    ffn.gate.iter().chain([&ffn.up]).try_for_each(|up| linear("a feed-forward input", up, size, width))?;
+    linear("the feed-forward output", &ffn.down, width, size)
+}
+
+fn check_short_conv(conv: &ShortConv, width: usize) -> Result<()> {
+    linear("the convolution's input", &conv.input, 3 * width, width)?;
+    check_kernel(&conv.kernel, conv.taps, width)?;
+    linear("the convolution's output", &conv.output, width, width)
+}
+
+fn check_delta_net(net: &DeltaNet, width: usize) -> Result<()> {
+    check_heads(net.value_heads, net.key_heads, net.head_size)?;
+    let values = net.value_heads * net.head_size;
+    let channels = 2 * net.key_heads * net.head_size + values;
+    linear("the delta net's input", &net.qkv, channels, width)?;
+    linear("the delta net's gate", &net.gate, values, width)?;
+    linear("alpha", &net.alpha, net.value_heads, width)?;
+    linear("beta", &net.beta, net.value_heads, width)?;
+    vector("alpha's bias", &net.alpha_bias, net.value_heads)?;
+    vector("the decay", &net.decay, net.value_heads)?;
+    check_kernel(&net.kernel, net.taps, channels)?;
+    norms([&net.norm], net.head_size)?;
+    linear("the delta net's output", &net.output, width, values)
+}
+
+fn check_heads(heads: usize, key_heads: usize, head_size: usize) -> Result<()> {
+    within("the number of heads", heads, MAX_SIZE)?;
+    within("the head length", head_size, MAX_HEAD_SIZE)?;
+    ensure!(heads.is_multiple_of(key_heads), "{heads} heads do not divide evenly among {key_heads} key heads");
+    Ok(())
+}
+
+fn check_kernel(kernel: &[f32], taps: usize, channels: usize) -> Result<()> {
+    within("the convolution's length", taps, MAX_TAPS)?;
+    vector("the convolution's kernel", kernel, taps * channels)
+}
+
+fn within(what: &str, value: usize, limit: usize) -> Result<()> {
+    ensure!((1..=limit).contains(&value), "{what} is {value}, outside the limits of 1 to {limit}");
+    Ok(())
+}
+
+fn positive(what: &str, value: f32) -> Result<()> {
+    ensure!(value.is_normal() && value > 0.0, "{what} is {value:?}, and must be finite and above 0");
+    Ok(())
+}
+
+fn vector(what: &str, values: &[f32], len: usize) -> Result<()> {
+    ensure!(values.len() == len, "{what} has {} values, not {len}", values.len());
+    ensure!(values.iter().all(|value| value.is_finite()), "{what} has values that are not finite");
+    Ok(())
+}
+
+fn matrix(what: &str, matrix: &Matrix, rows: usize, columns: usize) -> Result<()> {
+    let shape = (matrix.rows(), matrix.columns());
+    ensure!(shape == (rows, columns), "{what} is {} by {}, not {rows} by {columns}", shape.0, shape.1);
+    ensure!(rows.max(columns) <= MAX_SIZE, "{what} is {rows} by {columns}, over the limit of {MAX_SIZE}");
+    Ok(())
+}
+
+fn linear(what: &str, linear: &Linear, rows: usize, columns: usize) -> Result<()> {
+    matrix(what, &linear.weight, rows, columns)?;
+    linear.bias.iter().try_for_each(|bias| vector("a bias", bias, rows))
+}
+
+fn norms<'a>(norms: impl IntoIterator<Item = &'a Norm>, size: usize) -> Result<()> {
+    for norm in norms {
+        norm.bias.iter().chain([&norm.weight]).try_for_each(|values| vector("a norm", values, size))?;
+        ensure!(norm.epsilon.is_finite() && norm.epsilon >= 0.0, "a norm's epsilon is negative or not finite");
+    }
+    Ok(())
+}
