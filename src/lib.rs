@@ -7,3 +7,4 @@ mod mapping;
 mod model;
 mod quant;
 mod system;
+mod text;

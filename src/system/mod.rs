@@ -7,5 +7,5 @@ mod memory;
 
 pub use atomic::write_atomically;
 pub use cache::cache_dir;
-pub use calls::{is_on_fuse, lock, try_lock};
+pub use calls::{is_on_fuse, local_time, lock, try_lock};
 pub use memory::available_memory;

@@ -1,0 +1,16 @@
+//! Between text and tokens: the tokenizer, chat templates, streaming decode, text files.
+
+mod chat;
+mod merge;
+mod plain;
+mod sieve;
+mod special;
+mod split;
+mod stream;
+mod tokenizer;
+mod vocabulary;
+
+pub use chat::{ChatTemplate, Message};
+pub use plain::{decode_file, printable};
+pub use stream::Utf8Stream;
+pub use tokenizer::Tokenizer;

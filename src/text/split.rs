@@ -1,0 +1,104 @@
+//! Cuts text into the words that merges stay within.
+
+use anyhow::{Result, anyhow, bail};
+use tokenizers::SplitDelimiterBehavior::{Contiguous, Isolated};
+use tokenizers::pipeline::{PreTokenize, PreTokenizer, PreTokenizerScratch};
+use tokenizers::pre_tokenizers::{Digits, Sequence, Split, SplitPattern};
+
+use crate::gguf::quoted;
+
+// The models' own patterns. `tokenizers` knows each by its exact text and runs a linear matcher in its place,
+// so none of them can backtrack.
+const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const LLAMA3: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN2: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN35: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const GPT4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+/// Which words become one token without merging, if the vocabulary has them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Whole {
+    None,
+    LineBreaks,
+    All,
+}
+
+pub struct Splitter {
+    steps: PreTokenizer,
+    pub whole: Whole,
+}
+
+impl Splitter {
+    /// SentencePiece merges across the whole text.
+    pub fn none() -> Splitter {
+        Splitter { steps: PreTokenizer::None, whole: Whole::None }
+    }
+
+    /// Gemma 4 merges across a line.
+    pub fn lines() -> Result<Splitter> {
+        let steps = PreTokenizer::Split(Split::new("\n", Contiguous, false).map_err(|error| anyhow!(error))?);
+        Ok(Splitter { steps, whole: Whole::LineBreaks })
+    }
+
+    /// By `tokenizer.ggml.pre`, with llama.cpp's names.
+    pub fn named(name: &str) -> Result<Splitter> {
+        let digits = |one_by_one| Ok(PreTokenizer::Digits(Digits::new(one_by_one)));
+        let (steps, whole) = match name {
+            "" | "default" => {
+                (vec![regex(r"[\p{P}$+<=>^~|]+"), native(GPT2), digits(false), regex("[0-9]{3}")], Whole::None)
+            }
+            "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "trillion" | "granite-docling" | "exaone4" | "gigachat"
+            | "a.x-4.0" | "mellum" => (vec![native(GPT2)], Whole::None),
+            "smollm" | "starcoder" | "refact" | "command-r" | "codeshell" | "exaone" | "minerva-7b" | "mellum2" => {
+                (vec![digits(true), native(GPT2)], Whole::None)
+            }
+            "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "midm-2.0" | "lfm2" => {
+                (vec![native(LLAMA3)], Whole::All)
+            }
+            "dbrx" | "smaug-bpe" => (vec![native(LLAMA3)], Whole::None),
+            "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "megrez" | "kormo" | "hunyuan" => {
+                (vec![native(QWEN2)], Whole::None)
+            }
+            "qwen35" => (vec![native(QWEN35)], Whole::None),
+            "gpt-4o" | "llama4" | "kanana2" => (vec![native(GPT4O)], Whole::None),
+            "tekken" | "pixtral" => (vec![native(TEKKEN)], Whole::All),
+            _ => bail!("unsupported split pattern {} (tokenizer.ggml.pre)", quoted(name)),
+        };
+        let steps = steps.into_iter().collect::<tokenizers::Result<_>>().map_err(|error| anyhow!(error))?;
+        Ok(Splitter { steps: PreTokenizer::Sequence(Sequence::new(steps)), whole })
+    }
+
+    pub fn words<'a>(&self, text: &'a str) -> Result<impl Iterator<Item = &'a str>> {
+        let mut spans = Vec::new();
+        self.steps
+            .pre_tokenize(text, &mut PreTokenizerScratch::default(), &mut spans)
+            .map_err(|error| anyhow!(error))?;
+        Ok(spans.into_iter().map(|span| &text[span.range()]))
+    }
+}
+
+fn native(pattern: &str) -> tokenizers::Result<PreTokenizer> {
+    Split::native(SplitPattern::Regex(pattern.into()), Isolated, false).map(PreTokenizer::Split)
+}
+
+fn regex(pattern: &str) -> tokenizers::Result<PreTokenizer> {
+    Split::new(SplitPattern::Regex(pattern.into()), Isolated, false).map(PreTokenizer::Split)
+}

@@ -1,0 +1,147 @@
+//! The tokenizer that a GGUF file describes.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::merge::{Merger, Merges};
+use super::special::{Fragment, Specials};
+use super::split::{Splitter, Whole};
+use super::vocabulary::{Kind, Packed, Spelling, Vocabulary};
+use crate::gguf::{Gguf, Metadata, quoted};
+
+/// Keeps every offset within 32 bits, however the text is spelled.
+const MAX_TEXT_BYTES: usize = 256 << 20;
+
+/// Turns text into token ids, and ids into the bytes that they print.
+pub struct Tokenizer {
+    pub(super) vocabulary: Vocabulary,
+    pub(super) specials: Specials,
+    pub(super) bos: Option<u32>,
+    pub(super) eos: Option<u32>,
+    splitter: Splitter,
+    merges: Merges,
+    ends: Vec<u32>,
+    add_bos: bool,
+    /// SentencePiece starts every run of text with a space.
+    add_space: bool,
+}
+
+impl Tokenizer {
+    pub fn new(gguf: &Gguf) -> Result<Tokenizer> {
+        let metadata = &gguf.metadata;
+        let model = metadata.string("tokenizer.ggml.model")?;
+        let model = model.context("the file has no tokenizer (tokenizer.ggml.model)")?;
+        let pattern = metadata.string("tokenizer.ggml.pre")?.unwrap_or_default();
+        let (sentencepiece, gemma4) = (model == "llama", model == "gemma4" || model == "gpt2" && pattern == "gemma4");
+        let (spelling, splitter) = match model {
+            _ if gemma4 => (Spelling::Characters, Splitter::lines()?),
+            "llama" => (Spelling::Characters, Splitter::none()),
+            "gpt2" => (Spelling::Bytes, Splitter::named(pattern)?),
+            _ => bail!("unsupported tokenizer {} (tokenizer.ggml.model)", quoted(model)),
+        };
+        let vocabulary = Vocabulary::new(metadata, spelling)?;
+        let len = vocabulary.kinds.len();
+        let merges = if sentencepiece { Merges::scored(metadata, len)? } else { Merges::listed(metadata)? };
+
+        let id = |name| token_id(metadata, name, len);
+        let usual = |id: u32| (sentencepiece && (id as usize) < len).then_some(id);
+        let (bos, eos) = (id("bos")?.or(usual(1)), id("eos")?.or(usual(2)));
+        let mut ends = vocabulary.ends.clone();
+        ends.extend(eos);
+        for name in ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
+            ends.extend(id(name)?);
+        }
+        ends.sort_unstable();
+        ends.dedup();
+
+        // Without the key, llama.cpp gives a BOS to the very patterns that take words whole.
+        let usually_bos = bos.is_some() && (sentencepiece || splitter.whole == Whole::All);
+        // Early Gemma 4 files deny that they need one.
+        let add_bos = metadata.bool("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos) || gemma4 && bos.is_some();
+        ensure!(!add_bos || bos.is_some(), "the tokenizer asks for a BOS but lacks tokenizer.ggml.bos_token_id");
+        let add_space = sentencepiece && metadata.bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+
+        // No key says that tokens strip; llama.cpp goes by the model's name.
+        let name = metadata.string("general.name")?.unwrap_or_default().to_lowercase();
+        let specials = Specials::new(&vocabulary, name.contains("phi-3") || name.contains("phi3"));
+        Ok(Tokenizer { vocabulary, specials, bos, eos, splitter, merges, ends, add_bos, add_space })
+    }
+
+    /// The size of the vocabulary.
+    #[expect(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
+    pub fn len(&self) -> usize {
+        self.vocabulary.kinds.len()
+    }
+
+    /// The tokens that end an answer, in order.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.ends
+    }
+
+    pub fn is_end(&self, id: u32) -> bool {
+        self.ends.binary_search(&id).is_ok()
+    }
+
+    pub fn is_control(&self, id: u32) -> bool {
+        self.vocabulary.kinds.get(id as usize) == Some(&Kind::Control)
+    }
+
+    /// What a token prints: nothing for a control token, or for an id in the padding of a model's head.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        if (id as usize) < self.len() { self.vocabulary.printed.get(id as usize) } else { &[] }
+    }
+
+    /// What a token prints at the start of a chat answer, where SentencePiece's space is not part of the text.
+    pub fn opening_bytes(&self, id: u32) -> &[u8] {
+        let bytes = self.bytes(id);
+        bytes.strip_prefix(b" ").filter(|_| self.add_space).unwrap_or(bytes)
+    }
+
+    /// Control tokens written in `text` count as such. With `bos`, a model that wants a BOS gets exactly one.
+    pub fn encode(&self, text: &str, bos: bool) -> Result<Vec<u32>> {
+        self.encode_guarded(text, &[], bos)
+    }
+
+    /// As [`Tokenizer::encode`], but a marker that starts at one of the offsets in `typed` stays text.
+    pub(super) fn encode_guarded(&self, text: &str, typed: &[usize], bos: bool) -> Result<Vec<u32>> {
+        ensure!(text.len() <= MAX_TEXT_BYTES, "the text is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20);
+        let mut words = Packed::<String>::default();
+        // Each with the number of words before it.
+        let mut tokens = Vec::new();
+        for fragment in self.specials.find(&self.vocabulary, text, typed) {
+            match fragment {
+                Fragment::Token(id) => tokens.push((words.len(), id)),
+                Fragment::Text(range) => {
+                    if self.add_space {
+                        self.vocabulary.spelling.spell(" ", &mut words.data);
+                    }
+                    for word in self.splitter.words(&text[range])? {
+                        self.vocabulary.spelling.spell(word, &mut words.data);
+                        words.close_item();
+                    }
+                }
+            }
+        }
+
+        let mut merger = Merger::new(&self.vocabulary, &self.merges, &words)?;
+        let (mut ids, mut tokens) = (Vec::new(), tokens.into_iter().peekable());
+        for (index, word) in words.iter().enumerate() {
+            while let Some((_, id)) = tokens.next_if(|&(before, _)| before == index) {
+                ids.push(id);
+            }
+            merger.append(word, self.splitter.whole, &mut ids)?;
+        }
+        ids.extend(tokens.map(|(_, id)| id));
+
+        if let Some(bos) = self.bos.filter(|_| bos && self.add_bos) {
+            ids.splice(..ids.iter().take_while(|&&id| id == bos).count(), [bos]);
+        }
+        Ok(ids)
+    }
+}
+
+fn token_id(metadata: &Metadata, name: &str, len: usize) -> Result<Option<u32>> {
+    let key = format!("tokenizer.ggml.{name}_token_id");
+    let Some(id) = metadata.uint(&key)? else { return Ok(None) };
+    ensure!(id < len as u64, "{key} is {id}, outside the vocabulary of {len} tokens");
+    Ok(Some(id as u32))
+}
