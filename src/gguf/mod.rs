@@ -4,6 +4,8 @@ mod cursor;
 mod metadata;
 mod mistakes;
 mod part;
+#[cfg(test)]
+mod tests;
 mod value;
 mod writer;
 
@@ -116,6 +118,8 @@ impl Gguf {
             let bytes = if mmap {
                 Bytes::map(&file).context("cannot map the file (--no-mmap reads it instead)")?
             } else {
+                // Where it can be mapped, a bad file is refused before gigabytes of it are read.
+                Bytes::map(&file).ok().as_ref().map(part::read).transpose()?;
                 std::fs::read(path)?.into()
             };
             self.add_bytes(&bytes)
