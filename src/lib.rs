@@ -3,6 +3,7 @@
 mod arch;
 mod backend;
 mod gguf;
+mod import;
 mod mapping;
 mod model;
 mod quant;

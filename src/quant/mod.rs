@@ -1,6 +1,7 @@
 //! Weight formats, and their scalar decoders: the oracle for every fast kernel.
 
 mod blocks;
+mod encode;
 mod random;
 
 pub use blocks::IQ4_VALUES;

@@ -5,7 +5,7 @@ mod merge;
 mod plain;
 mod sieve;
 mod special;
-mod split;
+pub mod split;
 mod stream;
 mod tokenizer;
 mod vocabulary;

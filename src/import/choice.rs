@@ -1,0 +1,112 @@
+//! Picks a GGUF from a repository's file names.
+
+use super::convert;
+
+/// What to take when no type is named: Q4_0, else the nearest to it that pudu runs.
+const PREFERENCE: [&str; 17] = [
+    "Q4_0", "Q4_K_M", "Q4_K_S", "Q4_K", "IQ4_NL", "IQ4_XS", "Q4_1", "Q4_K_XL", "Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K",
+    "Q8_0", "Q3_K_M", "F16", "BF16", "F32",
+];
+
+/// The file for `tag`, followed by its other parts if it is split.
+pub fn gguf(paths: &[String], tag: Option<&str>) -> Option<Vec<String>> {
+    let models = models(paths);
+    // The shortest path is the plain model, and not a variant or a copy in a subfolder.
+    let tagged = |tag: &str| models.iter().copied().filter(|path| carries(path, tag)).min_by_key(|path| path.len());
+    let first = match tag {
+        Some(tag) => tagged(tag)?,
+        None => PREFERENCE.into_iter().find_map(tagged).or((models.len() == 1).then(|| models[0]))?,
+    };
+    Some(match split(first) {
+        Some((stem, _, count)) => (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect(),
+        None => vec![first.to_owned()],
+    })
+}
+
+pub fn has_safetensors(paths: &[String]) -> bool {
+    paths.iter().any(|path| path == convert::WEIGHTS || path == convert::INDEX)
+}
+
+/// Says why nothing fits `tag`, and what there is instead.
+pub fn lack(paths: &[String], tag: Option<&str>) -> String {
+    let mut offers: Vec<String> = models(paths).iter().map(|path| path.escape_debug().to_string()).collect();
+    if has_safetensors(paths) {
+        offers.push(format!("safetensors that convert to {}", convert::TYPES.map(|kind| kind.name()).join(", ")));
+    }
+    match tag {
+        _ if offers.is_empty() => format!("it has neither a GGUF model nor {}", convert::WEIGHTS),
+        Some(tag) => format!("it has no GGUF of type {tag:?}, only {}", offers.join(", ")),
+        None => format!("add :TYPE or :FILE to choose from {}", offers.join(", ")),
+    }
+}
+
+/// The GGUFs that a run can start from: no vision projectors, draft heads, importance data or later parts.
+fn models(paths: &[String]) -> Vec<&str> {
+    let is_model = |path: &&str| {
+        let name = path.rsplit('/').next().unwrap_or(path).to_ascii_lowercase();
+        let importance_data = name.contains("imatrix") && !PREFERENCE.iter().any(|tag| carries(path, tag));
+        let companion = path.to_ascii_lowercase().contains("mmproj") || name.starts_with("mtp-") || importance_data;
+        name.ends_with(".gguf") && !companion && split(path).is_none_or(|(_, part, count)| part == 1 && count > 0)
+    };
+    paths.iter().map(String::as_str).filter(is_model).collect()
+}
+
+/// Whether `tag` stands in `path` as a whole: Q4_0 is not in Q4_0_4_8, nor Q4_K in Q4_K_M, nor F16 in BF16.
+fn carries(path: &str, tag: &str) -> bool {
+    let [path, tag] = [path, tag].map(|text| text.to_ascii_lowercase().replace("fp16", "f16").replace("fp32", "f32"));
+    !tag.is_empty()
+        && path.match_indices(&tag).any(|(at, _)| {
+            let after = &path[at + tag.len()..];
+            // One or two characters after an underscore go on with the type; a word does not.
+            let longer = after.strip_prefix('_').is_some_and(|rest| rest.find(['_', '-', '.', '/']) <= Some(2));
+            !path[..at].ends_with(char::is_alphanumeric) && !after.starts_with(char::is_alphanumeric) && !longer
+        })
+}
+
+/// The stem, the part and the count of `STEM-00002-of-00003.gguf`.
+fn split(path: &str) -> Option<(&str, u32, u32)> {
+    let (rest, count) = path.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, part) = rest.rsplit_once('-')?;
+    (part.len() == 5 && count.len() == 5).then_some((stem, part.parse().ok()?, count.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choose(paths: &str, tag: Option<&str>) -> Option<String> {
+        gguf(&paths.split(' ').map(String::from).collect::<Vec<_>>(), tag).map(|parts| parts.join(" "))
+    }
+
+    #[test]
+    fn a_type_matches_only_as_a_whole() {
+        let paths = "m-Q4_0_4_8.gguf m-Q4_K_M.gguf m-BF16.gguf m-IQ4_XS.gguf old/model.q4_0.gguf model.q4_0.gguf model-fp16.gguf";
+        assert_eq!(choose(paths, None).unwrap(), "model.q4_0.gguf");
+        assert_eq!(choose(paths, Some("F16")).unwrap(), "model-fp16.gguf");
+        assert_eq!(choose(paths, Some("q4_k_m")).unwrap(), "m-Q4_K_M.gguf");
+        assert_eq!(choose(paths, Some("old/model.q4_0.gguf")).unwrap(), "old/model.q4_0.gguf");
+        assert_eq!(choose("a_q4_0_qat.gguf a_q8_0.gguf", None).unwrap(), "a_q4_0_qat.gguf");
+        for absent in ["Q4_K", "Q4_XS", "Q8_0", ""] {
+            assert_eq!(choose(paths, Some(absent)), None, "{absent}");
+        }
+    }
+
+    #[test]
+    fn without_q4_0_the_nearest_or_the_only_one_is_taken() {
+        assert_eq!(choose("m-F16.gguf m-Q8_0.gguf m-Q4_K_M.gguf m-IQ1_S.gguf", None).unwrap(), "m-Q4_K_M.gguf");
+        assert_eq!(choose("README.md imatrix.gguf model.gguf", None).unwrap(), "model.gguf");
+        assert_eq!(choose("one.gguf other.gguf", None), None);
+    }
+
+    #[test]
+    fn companions_are_not_models() {
+        assert_eq!(choose("mmproj-Q4_0.gguf mtp-m-Q4_0.gguf model-Q8_0.gguf", None).unwrap(), "model-Q8_0.gguf");
+        assert_eq!(choose("mmproj-F16.gguf", None), None);
+    }
+
+    #[test]
+    fn a_split_model_comes_with_all_its_parts() {
+        let parts = "Q8_0/m-00001-of-00002.gguf Q8_0/m-00002-of-00002.gguf";
+        assert_eq!(choose(&format!("m-Q4_0.gguf {parts}"), Some("q8_0")).unwrap(), parts);
+    }
+}

@@ -1,0 +1,91 @@
+//! Speaks to Hugging Face, or to a mirror of it.
+
+mod download;
+mod request;
+mod tls;
+
+use std::cell::OnceCell;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use request::{Passing, absolute};
+
+const MAX_PAGES: usize = 1000;
+
+pub struct Hub {
+    endpoint: String,
+    token: Option<String>,
+    /// Before the first retry; it doubles for each further one.
+    pause: Duration,
+    /// Made on first use, so that a cached model does not wait for the root certificates.
+    agent: OnceCell<ureq::Agent>,
+}
+
+/// An entry of a repository's listing, as the hub gives it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RemoteFile {
+    pub path: String,
+    #[serde(default)]
+    pub size: u64,
+    #[serde(rename = "type")]
+    kind: String,
+    /// The Git hash: of the file, or of its pointer if it is a large one.
+    oid: Option<String>,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct LargeFile {
+    /// The file's SHA-256.
+    oid: String,
+}
+
+impl Hub {
+    pub fn from_env() -> Hub {
+        let variable = |name| Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty());
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        Hub::new(&endpoint, variable("HF_TOKEN"), Duration::from_millis(500))
+    }
+
+    pub fn new(endpoint: &str, token: Option<String>, pause: Duration) -> Hub {
+        Hub { endpoint: endpoint.trim_end_matches('/').to_owned(), token, pause, agent: OnceCell::new() }
+    }
+
+    /// Every file on the repository's main branch, in the order of their paths.
+    pub fn list(&self, repository: &str) -> Result<Vec<RemoteFile>> {
+        let mut files = Vec::new();
+        let mut url = format!("{}/api/models/{repository}/tree/main?recursive=true", self.endpoint);
+        for _ in 0..MAX_PAGES {
+            let (page, next) = self.persist(|| {
+                let mut response = self.get(&url, 0)?;
+                let next = response.headers().get_all("link").iter().find_map(|links| next_page(links.to_str().ok()?));
+                let page = response
+                    .body_mut()
+                    .read_to_vec()
+                    .map_err(|error| Passing::new(format!("the listing broke off: {error}")))?;
+                Ok((page, next))
+            })?;
+            let page: Vec<RemoteFile> =
+                serde_json::from_slice(&page).context("the server's answer is not a listing of files")?;
+            files.extend(page.into_iter().filter(|entry| entry.kind == "file"));
+            let Some(next) = next else {
+                files.sort_by(|a, b| a.path.cmp(&b.path));
+                return Ok(files);
+            };
+            url = absolute(&url, &next)?;
+        }
+        bail!("its listing has more than {MAX_PAGES} pages")
+    }
+}
+
+/// The target of `<target>; rel="next"` in a Link header.
+fn next_page(links: &str) -> Option<String> {
+    let mut links = links.split('<').filter_map(|link| link.split_once('>'));
+    links.find(|(_, about)| about.replace('"', "").contains("rel=next")).map(|(target, _)| target.to_owned())
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
