@@ -21,6 +21,7 @@ impl Jinja {
         let mut env = Environment::new();
         env.set_debug(false);
         env.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        minijinja_contrib::add_to_environment(&mut env);
         env.set_unknown_method_callback(methods::call);
         env.add_filter("tojson", json::tojson);
         env.add_filter("trim", methods::trim);
@@ -48,7 +49,7 @@ impl Jinja {
         }
         let turns = messages
             .iter()
-            .map(|message| Value::from_iter([("role", message.role.as_str()), ("content", message.content.as_str())]));
+            .map(|message| Value::from_pairs([("role", message.role.as_str()), ("content", message.content.as_str())]));
         let text = env.get_template(NAME)?.render(context! { messages => Value::from_iter(turns) }).map_err(explain)?;
         let limit = MAX_ADDED_BYTES + 8 * bytes + 1024 * messages.len();
         ensure!(text.len() <= limit, "the chat template was stopped: it wrote more than {limit} bytes");
@@ -58,7 +59,7 @@ impl Jinja {
 
 /// A unit pays for one instruction or 64 bytes. Some published templates scan the whole chat for each message.
 fn fuel(messages: u64, bytes: u64) -> u64 {
-    (500_000 + 500 * messages + 4 * messages * messages).min(10_000_000) + 2 * bytes
+    (500_000 + 500 * messages + 16 * messages * messages).min(10_000_000) + 2 * bytes
 }
 
 pub fn fault(message: impl ToString) -> Error {
