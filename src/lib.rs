@@ -2,6 +2,8 @@
 
 mod arch;
 mod backend;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gguf;
 mod import;
 mod mapping;

@@ -40,18 +40,8 @@ impl<'a, 'file> Block<'a, 'file> {
     }
 
     pub fn own_attention(&self, head_size: usize, gated: bool) -> Result<Attention> {
-        let (weights, width) = (&self.weights, self.loader.width);
-        let query_rows = self.loader.heads[self.index] * head_size * if gated { 2 } else { 1 };
-        let rows = self.loader.kv_heads[self.index] * head_size;
-        let [query, key, value] = if weights.has("attn_qkv") {
-            weights.fused("attn_qkv", [query_rows, rows, rows], width)?
-        } else {
-            let query = weights.linear("attn_q", query_rows, width)?;
-            let keys_are_values = self.loader.family.values_optional && !weights.has("attn_v");
-            let value = if keys_are_values { "attn_k" } else { "attn_v" };
-            [query, weights.linear("attn_k", rows, width)?, weights.linear(value, rows, width)?]
-        };
-        let key_norm = weights.norm_if(self.loader.family.head_norms, "attn_k_norm", head_size)?;
+        let [query, key, value] = self.projections(head_size, gated)?;
+        let key_norm = self.weights.norm_if(self.loader.family.head_norms, "attn_k_norm", head_size)?;
         let source = KeyValueSource::Own(KeyValue { key, value, key_norm, value_norm: None });
         Ok(Attention { gated, ..self.attention_with(head_size, query, source)? })
     }
@@ -59,8 +49,26 @@ impl<'a, 'file> Block<'a, 'file> {
     /// Attention that reads the cache of `owner`. Files may still carry key and value weights for it.
     pub fn shared_attention(&self, head_size: usize, owner: usize) -> Result<Attention> {
         self.weights.skip(&["attn_k", "attn_v", "attn_k_norm"]);
-        let query = self.weights.linear("attn_q", self.loader.heads[self.index] * head_size, self.loader.width)?;
+        let query = if self.weights.has("attn_qkv") {
+            let [query, ..] = self.projections(head_size, false)?;
+            query
+        } else {
+            self.weights.linear("attn_q", self.loader.heads[self.index] * head_size, self.loader.width)?
+        };
         self.attention_with(head_size, query, KeyValueSource::Shared(owner))
+    }
+
+    /// Query, key and value.
+    fn projections(&self, head_size: usize, gated: bool) -> Result<[Linear; 3]> {
+        let (weights, width) = (&self.weights, self.loader.width);
+        let query_rows = self.loader.heads[self.index] * head_size * if gated { 2 } else { 1 };
+        let rows = self.loader.kv_heads[self.index] * head_size;
+        if weights.has("attn_qkv") {
+            return weights.fused("attn_qkv", [query_rows, rows, rows], width);
+        }
+        let query = weights.linear("attn_q", query_rows, width)?;
+        let value = if self.loader.family.values_optional && !weights.has("attn_v") { "attn_k" } else { "attn_v" };
+        Ok([query, weights.linear("attn_k", rows, width)?, weights.linear(value, rows, width)?])
     }
 
     fn attention_with(&self, head_size: usize, query: Linear, source: KeyValueSource) -> Result<Attention> {

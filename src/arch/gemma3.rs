@@ -8,6 +8,8 @@ use crate::model::{Activation, Mixer, Model};
 pub const FAMILY: Family =
     Family { name: "gemma3", load, head_norms: true, post_norms: true, activation: Activation::Gelu, ..USUAL };
 
+pub const PATTERN: &str = "attention.sliding_window_pattern";
+
 /// The index in [`Model::ropes`] of the rotation for sliding-window layers.
 pub const SLIDING_ROPE: usize = 1;
 
@@ -32,7 +34,6 @@ fn load(loader: &Loader) -> Result<Model> {
 
 /// Each layer's window.
 pub fn windows(loader: &Loader) -> Result<Vec<Option<usize>>> {
-    const PATTERN: &str = "attention.sliding_window_pattern";
     let window = loader.keys.nonzero("attention.sliding_window")?;
     let slides = loader.keys.pattern(PATTERN, PATTERN, 6, loader.layers)?;
     Ok(slides.into_iter().map(|slides| window.filter(|_| slides)).collect())

@@ -1,7 +1,7 @@
 //! Dense Gemma 4: Gemma 3 with longer heads in its full layers, per-layer embeddings, and last layers that
 //! read the caches of earlier ones.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::block::Block;
 use super::keys::Keys;
@@ -14,14 +14,14 @@ fn load(loader: &Loader) -> Result<Model> {
     let &Loader { ref keys, ref weights, width, layers, .. } = loader;
     // Gemma 3 has defaults for these two. Here a guess would run wrong.
     keys.required("attention.sliding_window", Keys::nonzero)?;
-    keys.required("attention.sliding_window_pattern", |keys, key| keys.sizes(key, layers))?;
+    ensure!(keys.is_list(gemma3::PATTERN), "metadata {} must be a list of flags", keys.full(gemma3::PATTERN));
     let windows = gemma3::windows(loader)?;
     let sliding_head_size = loader::head_size(keys, "_swa", loader.head_size)?;
     let owners = layers.saturating_sub(keys.size("attention.shared_kv_layers")?.unwrap_or(0));
     let input_size = keys.nonzero("embedding_length_per_layer_input")?;
     if windows.contains(&None) {
         // Factors of 1e30 in it are what keeps most of a full layer's head from turning.
-        weights.rows("rope_freqs")?;
+        ensure!(weights.has("rope_freqs"), "tensor rope_freqs.weight is missing");
     }
 
     let ropes = vec![rope::full(loader)?, rope::sliding(loader, sliding_head_size)?];
