@@ -1,5 +1,7 @@
 //! What a device offers the scheduler: a stage that runs some contiguous layers.
 
+pub mod opencl;
+
 use std::ops::Range;
 
 use anyhow::Result;

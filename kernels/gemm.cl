@@ -1,0 +1,115 @@
+// A matrix times many tokens.
+//
+// A group takes TILE_ROWS rows by TILE_TOKENS tokens, one unit of columns at a time, through
+// local memory. An item keeps ROWS by TOKENS sums in registers, in squares of four by four,
+// and fetches its share of the next unit while it works on this one.
+
+#define ROW_LANES (TILE_ROWS / ROWS)
+#define TOKEN_LANES (TILE_TOKENS / TOKENS)
+#define WEIGHT_RUNS DIV_UP(2 * TILE_ROWS, GROUP)
+#define INPUT_RUNS DIV_UP(2 * TILE_TOKENS, GROUP)
+#define EACH_SUM UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int r = 0; r < ROWS / 4; r++)
+
+#ifdef FP16
+typedef half real;
+typedef half4 real4;
+#else
+typedef float real;
+typedef float4 real4;
+#endif
+
+// Stores a run down a column of a tile. In fp16 it is scaled to at most 1, so that no sum overflows.
+INLINE void stage(local real *tile, local float *scales, int width, int column, int second, float16 v) {
+#ifdef FP16
+    float peak = fmax(peak16(v), 1e-30f);
+    scales[second * width + column] = peak;
+    v *= 1.0f / peak;
+#endif
+    float values[16] = {v.s0, v.s1, v.s2, v.s3, v.s4, v.s5, v.s6, v.s7, v.s8, v.s9, v.sa, v.sb, v.sc, v.sd, v.se, v.sf};
+    UNROLL for (int k = 0; k < 16; k++) tile[(16 * second + k) * width + column] = (real)values[k];
+}
+
+INLINE void fetch(WEIGHT_PARAMETERS, uint rows, global const float16 *x, uint tokens, uint units, uint unit, Run *runs,
+                  float16 *inputs) {
+    UNROLL for (int n = 0; n < WEIGHT_RUNS; n++) {
+        uint i = n * GROUP + get_local_id(0), row = get_group_id(1) * TILE_ROWS + i % TILE_ROWS;
+        if (i < 2 * TILE_ROWS) runs[n] = load_run(WEIGHTS, units, min(row, rows - 1), unit, i / TILE_ROWS);
+    }
+    UNROLL for (int n = 0; n < INPUT_RUNS; n++) {
+        uint i = n * GROUP + get_local_id(0), token = get_group_id(0) * TILE_TOKENS + i / 2;
+        if (i < 2 * TILE_TOKENS) inputs[n] = x[min(token, tokens - 1) * 2 * units + run_index(unit, i % 2)];
+    }
+}
+
+KERNEL void gemm(int first, int tokens, int out_first, WEIGHT_PARAMETERS, int columns, global const float16 *restrict x,
+                 FINISH_PARAMETERS) {
+    local real4 weight_tile[32][TILE_ROWS / 4], input_tile[32][TILE_TOKENS / 4];
+#ifdef FP16
+    local float4 weight_scales[2][TILE_ROWS / 4], input_scales[2][TILE_TOKENS / 4];
+#else
+    local float *weight_scales = 0, *input_scales = 0;
+#endif
+    uint id = get_local_id(0), units = DIV_UP(columns, 32);
+    // Neighbouring items share what they read from both tiles.
+    uint row_lane = id / 2 % ROW_LANES, token_lane = id % 2 + id / (2 * ROW_LANES) * 2;
+    x += first * 2 * units;
+
+    float4 sums[TOKENS][ROWS / 4];
+    EACH_SUM sums[t][r] = 0.0f;
+    Run runs[WEIGHT_RUNS];
+    float16 inputs[INPUT_RUNS];
+    fetch(WEIGHTS, rows, x, tokens, units, 0, runs, inputs);
+    for (uint unit = 0; unit < units; unit++) {
+        UNROLL for (int n = 0; n < WEIGHT_RUNS; n++) {
+            uint i = n * GROUP + id;
+            if (i < 2 * TILE_ROWS)
+                stage((local real *)weight_tile, (local float *)weight_scales, TILE_ROWS, i % TILE_ROWS, i / TILE_ROWS,
+                      unscaled(runs[n]) * runs[n].scale + runs[n].min);
+        }
+        UNROLL for (int n = 0; n < INPUT_RUNS; n++) {
+            uint i = n * GROUP + id;
+            if (i < 2 * TILE_TOKENS)
+                stage((local real *)input_tile, (local float *)input_scales, TILE_TOKENS, i / 2, i % 2, inputs[n]);
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        fetch(WEIGHTS, rows, x, tokens, units, min(unit + 1, units - 1), runs, inputs);
+        for (int second = 0; second < 2; second++) {
+#ifdef FP16
+            half4 partial[TOKENS][ROWS / 4];
+            EACH_SUM partial[t][r] = (half4)(0.0h);
+#else
+#define partial sums
+#endif
+            UNROLL for (int k = 0; k < 16; k++) {
+                real4 w[ROWS / 4];
+                UNROLL for (int r = 0; r < ROWS / 4; r++) w[r] = weight_tile[16 * second + k][r * ROW_LANES + row_lane];
+                UNROLL for (int t = 0; t < TOKENS; t += 4) {
+                    real4 v = input_tile[16 * second + k][t / 4 * TOKEN_LANES + token_lane];
+                    UNROLL for (int r = 0; r < ROWS / 4; r++) {
+                        partial[t][r] += w[r] * v.x;
+                        partial[t + 1][r] += w[r] * v.y;
+                        partial[t + 2][r] += w[r] * v.z;
+                        partial[t + 3][r] += w[r] * v.w;
+                    }
+                }
+            }
+#ifdef FP16
+            EACH_SUM sums[t][r] += convert_float4(partial[t][r]) * weight_scales[second][r * ROW_LANES + row_lane] *
+                                   ((local float *)&input_scales[second][t / 4 * TOKEN_LANES + token_lane])[t % 4];
+#endif
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+
+    // The sums move up one place each time round: the code stays short, and they stay in registers.
+    ROLLED for (int done = 0; done < TOKENS; done++) {
+        int token = get_group_id(0) * TILE_TOKENS + (done / 4 * TOKEN_LANES + token_lane) * 4 + done % 4;
+        if (token >= tokens) break;
+        UNROLL for (int r = 0; r < ROWS / 4; r++) {
+            int row = get_group_id(1) * TILE_ROWS + (r * ROW_LANES + row_lane) * 4;
+            finish(FINISH, out_first + token, row, sums[0][r].lo);
+            finish(FINISH, out_first + token, row + 2, sums[0][r].hi);
+        }
+        EACH_SUM if (t + 1 < TOKENS) sums[t][r] = sums[t + 1][r];
+    }
+}

@@ -1,0 +1,162 @@
+// How each weight type becomes codes, a scale and a minimum.
+//
+// Rows are interleaved in tiles of TILE, so that neighbouring items read neighbouring bytes. A
+// tile holds one block of each row after another: first WORDS planes of 16-byte words, the
+// block's codes, then TAILS planes of 16-bit values, the rest of its bytes in their file order.
+//
+// A block is BLOCK_UNITS units. A unit is two runs of 16 weights that share their words, and
+// whose columns lie GAP runs apart. Weight = scale * (code - BIAS) + min, a code being a byte.
+
+#define TILE 32
+#define BLOCK_WORDS (TILE * WORDS + TILE * TAILS / 8)
+
+#ifdef IMAGES
+#define WEIGHT_PARAMETERS global const uint4 *restrict weights, read_only image1d_buffer_t image
+#define WEIGHTS weights, image
+#define WORD(i) read_imageui(image, (int)(block + (i) * TILE + lane))
+#else
+#define WEIGHT_PARAMETERS global const uint4 *restrict weights
+#define WEIGHTS weights
+#define WORD(i) weights[block + (i) * TILE + lane]
+#endif
+#define TAIL(i) ((uint)((global const ushort *)(weights + block + WORDS * TILE))[(i) * TILE + lane])
+#define TAIL_BYTE(i) (TAIL((i) / 2) >> (i) % 2 * 8 & 0xFF)
+#define TAIL_HALF(i) vload_half((i) * TILE + lane, (global const half *)(weights + block + WORDS * TILE))
+
+#define BYTES 0x01010101u
+#define BITS(word, shift, width) ((word) >> (uint)(shift) & ((1u << (width)) - 1) * BYTES)
+
+#if defined(Q2_K) || defined(Q3_K) || defined(Q6_K)
+#define GAP 4
+#elif defined(Q4_K) || defined(Q5_K)
+#define GAP 2
+#else
+#define GAP 1
+#endif
+
+#if defined(Q4_1) || defined(Q5_1) || defined(Q2_K) || defined(Q4_K) || defined(Q5_K)
+#define HAS_MIN
+#endif
+
+// Which sixteen columns run `second` (0 or 1) of a unit multiplies.
+INLINE uint run_index(uint unit, uint second) { return unit / GAP * 2 * GAP + unit % GAP + second * GAP; }
+
+// Moves each of sixteen bits to the fifth bit of a byte.
+INLINE uint4 fifth_bits(uint bits) { return ((((uint4)(bits) >> (uint4)(0, 4, 8, 12) & 15u) * 0x00204081u) & BYTES) << 4; }
+
+// The IQ4 value of each byte's code, plus 128: a tree of selections, since a table would diverge.
+INLINE uint4 iq4_values(uint4 codes) {
+    const uint values[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+    uint4 choice[16];
+    UNROLL for (int i = 0; i < 16; i++) choice[i] = values[i] * BYTES;
+    UNROLL for (int bit = 0; bit < 4; bit++) {
+        uint4 mask = BITS(codes, bit, 1) * 255u;
+        UNROLL for (int i = 0; i < 8; i++)
+            if (i < 8 >> bit) choice[i] = bitselect(choice[2 * i], choice[2 * i + 1], mask);
+    }
+    return choice[0];
+}
+
+typedef struct {
+#if defined(F32)
+    uint16 codes;
+#elif defined(F16) || defined(BF16)
+    uint8 codes;
+#else
+    uint4 codes;
+#endif
+    float scale, min;
+} Run;
+
+INLINE Run load_run(WEIGHT_PARAMETERS, uint units, uint row, uint unit, uint second) {
+    uint block = (row / TILE * (units / BLOCK_UNITS) + unit / BLOCK_UNITS) * BLOCK_WORDS, lane = row % TILE;
+    uint u = unit % BLOCK_UNITS, r = run_index(u, second), nibble = 4 * second;
+    Run run;
+    run.scale = 1.0f;
+    run.min = 0.0f;
+#if defined(F32)
+    run.codes = (uint16)(WORD(4 * r), WORD(4 * r + 1), WORD(4 * r + 2), WORD(4 * r + 3));
+#elif defined(F16) || defined(BF16)
+    run.codes = (uint8)(WORD(2 * r), WORD(2 * r + 1));
+#elif defined(Q4_0)
+#define BIAS 8
+    run.codes = BITS(WORD(0), nibble, 4);
+    run.scale = TAIL_HALF(0);
+#elif defined(Q4_1)
+#define BIAS 0
+    run.codes = BITS(WORD(0), nibble, 4);
+    run.scale = TAIL_HALF(0);
+    run.min = TAIL_HALF(1);
+#elif defined(Q5_0)
+#define BIAS 16
+    run.codes = BITS(WORD(0), nibble, 4) | fifth_bits(TAIL(1 + r));
+    run.scale = TAIL_HALF(0);
+#elif defined(Q5_1)
+#define BIAS 0
+    run.codes = BITS(WORD(0), nibble, 4) | fifth_bits(TAIL(2 + r));
+    run.scale = TAIL_HALF(0);
+    run.min = TAIL_HALF(1);
+#elif defined(Q8_0)
+#define BIAS 128
+    run.codes = WORD(r) ^ 128 * BYTES;
+    run.scale = TAIL_HALF(0);
+#elif defined(IQ4_NL)
+#define BIAS 128
+    run.codes = iq4_values(BITS(WORD(0), nibble, 4));
+    run.scale = TAIL_HALF(0);
+#elif defined(IQ4_XS)
+#define BIAS 128
+    run.codes = iq4_values(BITS(WORD(u), nibble, 4));
+    run.scale = TAIL_HALF(0) * ((int)((TAIL(2 + u / 4) >> u % 4 * 4 & 15) | (TAIL(1) >> 2 * u & 3) << 4) - 32);
+#elif defined(Q2_K)
+#define BIAS 0
+    run.codes = BITS(WORD(u / 4 * 2 + u % 2), (u & 2) + nibble, 2);
+    run.scale = TAIL_HALF(8) * (TAIL_BYTE(r) & 15);
+    run.min = -TAIL_HALF(9) * (TAIL_BYTE(r) >> 4);
+#elif defined(Q3_K)
+#define BIAS 4
+    run.codes = BITS(WORD(2 + u / 4 * 2 + u % 2), (u & 2) + nibble, 2) | BITS(WORD(u % 2), r / 2, 1) << 2;
+    uint low = TAIL_BYTE(r % 8) >> r / 8 * 4 & 15, high = TAIL_BYTE(8 + r % 4) >> r / 4 * 2 & 3;
+    run.scale = TAIL_HALF(6) * ((int)(low | high << 4) - 32);
+#elif defined(Q4_K) || defined(Q5_K)
+#define BIAS 0
+#ifdef Q4_K
+    run.codes = BITS(WORD(u), nibble, 4);
+#else
+    run.codes = BITS(WORD(2 + u), nibble, 4) | BITS(WORD(u % 2), r / 2, 1) << 4;
+#endif
+    // The six-bit scales and minimums of both runs at once, a byte each.
+    uint low = TAIL(2 + u / 2 % 2) | TAIL(4 + u / 2 % 2) << 16, rest = TAIL(6 + u / 2 % 2);
+    uint six = (u < 4 ? BITS(low, 0, 6) : BITS(rest | (rest & 0xF0F0) << 12, 0, 4) | BITS(low, 6, 2) << 4) >> 8 * second;
+    run.scale = TAIL_HALF(0) * (six & 63);
+    run.min = -TAIL_HALF(1) * (six >> 16 & 63);
+#elif defined(Q6_K)
+#define BIAS 32
+    run.codes = BITS(WORD(u), nibble, 4) | BITS(WORD(8 + u / 4 * 2 + u % 2), (u & 2) + nibble, 2) << 4;
+    run.scale = TAIL_HALF(8) * as_char((uchar)TAIL_BYTE(r));
+#endif
+    return run;
+}
+
+#ifdef BIAS
+// GPUs convert integers slowly. A byte set into the mantissa of a power of two costs one subtraction.
+INLINE float2 two_codes(uint bytes) {
+    return (float2)(as_float((bytes & 0xFF) | 0x4B000000) - (0x1p23f + BIAS),
+                    as_float((bytes & 0xFF00) | 0x47000000) - (0x1p15f + BIAS));
+}
+
+INLINE float4 four_codes(uint bytes) { return (float4)(two_codes(bytes), two_codes(bytes >> 16)); }
+#endif
+
+// A run's weights before its scale and minimum.
+INLINE float16 unscaled(Run run) {
+#if defined(F32)
+    return as_float16(run.codes);
+#elif defined(F16)
+    return (float16)(widen(run.codes.lo), widen(run.codes.hi));
+#elif defined(BF16)
+    return as_float16(convert_uint16(as_ushort16(run.codes)) << 16);
+#else
+    return (float16)(four_codes(run.codes.x), four_codes(run.codes.y), four_codes(run.codes.z), four_codes(run.codes.w));
+#endif
+}

@@ -1,0 +1,188 @@
+//! Memory on the device.
+
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, ensure};
+use bytemuck::Pod;
+use cl3::event::release_event;
+use opencl3::command_queue::{
+    enqueue_copy_buffer, enqueue_map_buffer, enqueue_read_buffer, enqueue_unmap_mem_object, enqueue_write_buffer,
+};
+use opencl3::memory::*;
+use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_event};
+
+use super::context::{Context, Handle};
+
+/// Clones share the memory.
+#[derive(Clone)]
+pub struct Buffer {
+    context: Arc<Context>,
+    pub(super) memory: Arc<Handle>,
+    bytes: usize,
+}
+
+impl Buffer {
+    /// Leaves the contents undefined, and the pages untouched.
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Buffer> {
+        let (info, mib) = (&context.info, |bytes: usize| bytes.div_ceil(1 << 20));
+        let cap = info.largest_buffer;
+        ensure!(bytes <= cap, "{} MiB are over the {} MiB that {} allows a buffer", mib(bytes), mib(cap), info.name);
+        // Where the GPU's memory is the RAM, this lets a mapping reach it without a copy.
+        let flags = CL_MEM_READ_WRITE | if info.shares_host_memory { CL_MEM_ALLOC_HOST_PTR } else { 0 };
+        // SAFETY: no host pointer is passed.
+        let created = unsafe { create_buffer(context.handle.raw, flags, bytes.max(1), null_mut()) };
+        let memory = Handle::new(created, release_mem_object)
+            .with_context(|| format!("cannot allocate {} MiB of memory on {}", mib(bytes), info.name))?;
+        Ok(Buffer { context: context.clone(), memory: Arc::new(memory), bytes })
+    }
+
+    /// A buffer of which `fill` writes every byte, in place.
+    pub fn filled(context: &Arc<Context>, bytes: usize, fill: impl FnOnce(&mut [u8])) -> Result<Buffer> {
+        let buffer = Buffer::new(context, bytes)?;
+        let (queue, memory, mut mapped) = (context.queue.raw, buffer.memory.raw, null_mut());
+        if bytes > 0 {
+            // SAFETY: the blocking call maps `bytes` bytes, which nothing else can reach until they are unmapped.
+            unsafe {
+                let flags = CL_MAP_WRITE_INVALIDATE_REGION;
+                queued(enqueue_map_buffer(queue, memory, CL_BLOCKING, flags, 0, bytes, &mut mapped, 0, null()), "map")?;
+                fill(std::slice::from_raw_parts_mut(mapped.cast(), bytes));
+                queued(enqueue_unmap_mem_object(queue, memory, mapped, 0, null()), "unmap")?;
+            }
+        }
+        Ok(buffer)
+    }
+
+    pub fn zeroed(context: &Arc<Context>, bytes: usize) -> Result<Buffer> {
+        Buffer::filled(context, bytes, |memory| memory.fill(0))
+    }
+
+    pub fn of<T: Pod>(context: &Arc<Context>, values: &[T]) -> Result<Buffer> {
+        Buffer::filled(context, size_of_val(values), |memory| memory.copy_from_slice(bytemuck::cast_slice(values)))
+    }
+
+    /// The same memory as an image of 16-byte texels.
+    pub fn image(&self) -> Result<Buffer> {
+        let format = cl_image_format { image_channel_order: CL_RGBA, image_channel_data_type: CL_UNSIGNED_INT32 };
+        // SAFETY: the description is integers and a pointer, for all of which 0 means "unused", and
+        // it covers no more than the buffer, which the image keeps alive.
+        let created = unsafe {
+            let mut shape: cl_image_desc = std::mem::zeroed();
+            (shape.image_type, shape.image_width) = (CL_MEM_OBJECT_IMAGE1D_BUFFER, self.bytes / 16);
+            shape.buffer = self.memory.raw;
+            create_image(self.context.handle.raw, CL_MEM_READ_ONLY, &format, &shape, null_mut())
+        };
+        let image = Handle::new(created, release_mem_object).context("cannot make an OpenCL image")?;
+        Ok(Buffer { memory: Arc::new(image), ..self.clone() })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Queues a copy of a buffer of the same size.
+    pub fn copy_from(&self, source: &Buffer) -> Result<()> {
+        if self.bytes == 0 {
+            return Ok(());
+        }
+        let (queue, from, to) = (self.context.queue.raw, source.memory.raw, self.memory.raw);
+        // SAFETY: no host memory is involved, and the driver checks the range.
+        queued(unsafe { enqueue_copy_buffer(queue, from, to, 0, 0, self.bytes, 0, null()) }, "copy")
+    }
+
+    /// Waits for the queue, and gives the whole contents.
+    pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); self.bytes / size_of::<T>()];
+        Transfers::run(&self.context, |transfers| transfers.read(self, 0, &mut values))?;
+        Ok(values)
+    }
+}
+
+fn queued(event: Result<cl_event, i32>, operation: &str) -> Result<()> {
+    Handle::new(event, release_event).map(drop).with_context(|| format!("cannot {operation} an OpenCL buffer"))
+}
+
+/// Queues copies to and from host memory that is borrowed for `'host`, and waits once for all of them.
+pub struct Transfers<'host> {
+    context: &'host Context,
+    /// Keeps `'host` from shrinking to less than the call of `run`.
+    borrowed: std::marker::PhantomData<&'host mut &'host ()>,
+}
+
+impl<'host> Transfers<'host> {
+    pub fn run(context: &'host Context, work: impl FnOnce(&Transfers<'host>) -> Result<()>) -> Result<()> {
+        let outcome = work(&Transfers { context, borrowed: std::marker::PhantomData });
+        // Also after a failure: the copies that were queued still hold the host's memory.
+        let finished = context.finish();
+        outcome?;
+        finished.with_context(|| format!("{} failed while running its queue (clFinish)", context.info.name))
+    }
+
+    /// `at` counts values of `T`.
+    pub fn write<T: Pod>(&self, buffer: &Buffer, at: usize, values: &'host [T]) -> Result<()> {
+        let (queue, memory, at, size) =
+            (self.context.queue.raw, buffer.memory.raw, at * size_of::<T>(), size_of_val(values));
+        if size == 0 {
+            return Ok(());
+        }
+        // SAFETY: `run` waits for the copy before the borrow of `values` ends. The driver checks the range.
+        let event = unsafe {
+            enqueue_write_buffer(queue, memory, CL_NON_BLOCKING, at, size, values.as_ptr().cast(), 0, null())
+        };
+        queued(event, "write")
+    }
+
+    pub fn read<T: Pod>(&self, buffer: &Buffer, at: usize, values: &'host mut [T]) -> Result<()> {
+        let (queue, memory, at, size) =
+            (self.context.queue.raw, buffer.memory.raw, at * size_of::<T>(), size_of_val(values));
+        if size == 0 {
+            return Ok(());
+        }
+        // SAFETY: as in `write`; any bytes are a valid `T`.
+        let event = unsafe {
+            enqueue_read_buffer(queue, memory, CL_NON_BLOCKING, at, size, values.as_mut_ptr().cast(), 0, null())
+        };
+        queued(event, "read")
+    }
+
+    /// Writes whole rows, from row 0 on.
+    pub fn write_rows(&self, rows: &Rows, values: &'host [f32]) -> Result<()> {
+        let mut pieces = values.chunks(rows.contiguous()).enumerate();
+        pieces.try_for_each(|(row, values)| self.write(&rows.buffer, row * rows.stride(), values))
+    }
+
+    pub fn read_rows(&self, rows: &Rows, values: &'host mut [f32]) -> Result<()> {
+        let mut pieces = values.chunks_mut(rows.contiguous()).enumerate();
+        pieces.try_for_each(|(row, values)| self.read(&rows.buffer, row * rows.stride(), values))
+    }
+}
+
+/// A row of floats for each token. Rows are padded with zeros to whole units, which kernels
+/// read without a check and never write.
+#[derive(Clone)]
+pub struct Rows {
+    pub buffer: Buffer,
+    pub width: usize,
+}
+
+/// The columns that the matrix kernels take at once.
+pub const UNIT: usize = 32;
+
+impl Rows {
+    pub fn new(context: &Arc<Context>, count: usize, width: usize) -> Result<Rows> {
+        Ok(Rows { buffer: Buffer::zeroed(context, Rows::bytes(count, width))?, width })
+    }
+
+    pub fn bytes(count: usize, width: usize) -> usize {
+        count * width.next_multiple_of(UNIT) * size_of::<f32>()
+    }
+
+    pub fn stride(&self) -> usize {
+        self.width.next_multiple_of(UNIT)
+    }
+
+    /// How many of the host's values one transfer can move.
+    fn contiguous(&self) -> usize {
+        if self.stride() == self.width { usize::MAX } else { self.width }
+    }
+}

@@ -1,0 +1,92 @@
+//! The matrix kernels, with each way of finishing.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use fastrand::Rng;
+
+use super::{dot, logistic, normed, random, random_norm, rows_error, upload};
+use crate::backend::opencl::buffer::{Rows, UNIT};
+use crate::backend::opencl::ops::product::{Finish, Product};
+use crate::backend::opencl::ops::rowwise::upload_norm;
+use crate::backend::opencl::program::Program;
+use crate::backend::opencl::weights::{self, Order, Part};
+use crate::model::{Activation, Linear, Matrix, Norm};
+use crate::quant::Type;
+
+pub fn matvec(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
+    let chunk = program.group / program.define("LANES") * program.define("DEPTH") * UNIT;
+    let case = Case::new(kind, program, chunk, 2, rng)?;
+    let norm = random_norm(case.x.width, false, rng);
+    let uploaded = upload_norm(&program.context, &norm)?;
+    let plain =
+        case.error(None, rng, |finish, out| Product::matvec(program, &case.part, &case.x, None, finish, out))?;
+    let bind = |finish: Finish, out: &Rows| Product::matvec(program, &case.part, &case.x, Some(&uploaded), finish, out);
+    Ok(plain.max(case.error(Some(&norm), rng, bind)?))
+}
+
+pub fn gemm(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
+    let tokens = program.define("TILE_TOKENS") + rng.usize(1..8);
+    let case = Case::new(kind, program, UNIT, tokens, rng)?;
+    case.error(None, rng, |finish, out| Product::gemm(program, &case.part, &case.x, finish, out))
+}
+
+struct Case<'a> {
+    program: &'a Program,
+    linear: Linear,
+    part: Part,
+    /// Its first row is not multiplied.
+    inputs: Vec<f32>,
+    x: Rows,
+}
+
+impl Case<'_> {
+    /// A matrix of an odd number of rows, a little over one tile, and of more than `columns` columns.
+    fn new<'a>(kind: Type, program: &'a Program, columns: usize, tokens: usize, rng: &mut Rng) -> Result<Case<'a>> {
+        let rows = (program.define("TILE_ROWS").max(32) + rng.usize(..8)) | 1;
+        let columns = (columns.max(kind.block_len()) + rng.usize(1..64)).next_multiple_of(kind.block_len());
+        let linear = Linear { weight: Matrix::random(kind, rows, columns, rng), bias: Some(random(rows, rng)) };
+        let part = weights::upload(&program.context, &[&linear], Order::Stacked, usize::MAX)?.remove(0);
+        let inputs = random((1 + tokens) * columns, rng);
+        Ok(Case { program, linear, part, x: upload(&program.context, &inputs, columns)?, inputs })
+    }
+
+    fn products(&self, norm: Option<&Norm>) -> Vec<f32> {
+        let (matrix, bias) = (&self.linear.weight, self.linear.bias.iter().flatten());
+        let mut weights = vec![0.0; matrix.rows() * matrix.columns()];
+        matrix.kind().decode(matrix.data(), &mut weights);
+        let inputs = self.inputs.chunks(matrix.columns()).skip(1).map(|x| normed(norm, x));
+        let product =
+            |x: Vec<f32>| weights.chunks(x.len()).zip(bias.clone()).map(move |(row, bias)| dot(row, &x) + bias);
+        inputs.flat_map(product).collect()
+    }
+
+    /// The worst error of what `bind` makes, over the ways of finishing.
+    fn error(
+        &self,
+        norm: Option<&Norm>,
+        rng: &mut Rng,
+        bind: impl Fn(Finish, &Rows) -> Result<Product>,
+    ) -> Result<f32> {
+        let (context, y, rows) = (&self.program.context, self.products(norm), self.part.rows.len());
+        let (tokens, before) = (y.len() / rows, random(y.len(), rng));
+        let factors = upload(context, &before, rows)?;
+        let gelu = |y: f32| 0.5 * y * (1.0 + ((2.0 / std::f32::consts::PI).sqrt() * (y + 0.044715 * y.powi(3))).tanh());
+        let each =
+            |value: &dyn Fn(f32, f32) -> f32| y.iter().zip(&before).map(|(&y, &other)| value(y, other)).collect();
+        // The odd row at the end is gated with a row of zeros.
+        let gated = y.chunks(rows).flat_map(|y| y.chunks(2)).map(|y| y[0] * logistic(y[0]) * y.get(1).unwrap_or(&0.0));
+        let cases: [(Finish, Vec<f32>); 5] = [
+            (Finish::Store { scale: 0.5, soft_cap: None }, each(&|y, _| 0.5 * y)),
+            (Finish::Store { scale: 0.5, soft_cap: Some(20.0) }, each(&|y, _| 20.0 * (0.5 * y / 20.0).tanh())),
+            (Finish::Add { scale: 0.25, after: 3.0 }, each(&|y, out| (out + 0.25 * y) * 3.0)),
+            (Finish::Activate(Activation::Gelu, Some((&factors, 0))), each(&|y, factor| gelu(y) * factor)),
+            (Finish::Gate(Activation::Silu), gated.collect()),
+        ];
+        cases.into_iter().try_fold(0.0, |worst: f32, (finish, want)| {
+            let out = upload(context, &before[..want.len()], want.len() / tokens)?;
+            bind(finish, &out)?.launch(&(1..1 + tokens), 0)?;
+            Ok(worst.max(rows_error(&out, &want)?))
+        })
+    }
+}

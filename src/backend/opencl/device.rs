@@ -1,0 +1,155 @@
+//! A device that hands out programs, and only ones that have passed their check on it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+
+use super::cache::{Entry, Record};
+use super::context::Context;
+use super::program::{Operation, Program};
+use super::tuning::{Tuning, Variant};
+use super::{Fp16, Options, discovery};
+use crate::backend::Verdict;
+
+const CRASHED: &str = "the driver crashed while building it";
+
+pub struct Device {
+    pub(super) context: Arc<Context>,
+    pub(super) tuning: Tuning,
+    /// The optional features that the device has and the user allows.
+    allowed: Variant,
+    library: String,
+    programs: Mutex<HashMap<String, Arc<Program>>>,
+}
+
+impl Device {
+    pub fn open(options: &Options) -> Result<Arc<Device>> {
+        let found = discovery::choose(options)?;
+        let mut allowed = found.info.offers();
+        let name = &found.info.name;
+        ensure!(allowed.fp16 || options.fp16 != Fp16::On, "fp16 was asked for, but {name} does not have cl_khr_fp16");
+        allowed.fp16 &= options.fp16 != Fp16::Off;
+        let mut tuning =
+            options.tuning.clone().filter(Tuning::is_valid).unwrap_or_else(|| Tuning::default_for(&found.info));
+        tuning.variant.fp16 |= options.fp16 == Fp16::On;
+        tuning.variant = tuning.variant & allowed;
+        let library = found.library.clone();
+        let context = Arc::new(Context::open(found, tuning.flush_every)?);
+        Ok(Arc::new(Device { context, tuning, allowed, library, programs: Mutex::default() }))
+    }
+
+    pub fn describe(&self) -> String {
+        self.context.info.describe()
+    }
+
+    /// Changes when the device or its driver does.
+    pub fn identity(&self) -> String {
+        let info = &self.context.info;
+        format!("{}, {}, driver {}", info.name, info.version, info.driver)
+    }
+
+    pub fn shares_host_memory(&self) -> bool {
+        self.context.info.shares_host_memory
+    }
+
+    /// The tunings that are worth timing, the device's default first.
+    pub fn tunings(&self) -> Vec<Tuning> {
+        Tuning::default_for(&self.context.info).neighbours(self.allowed)
+    }
+
+    /// The tuned variant of `operation`, or else its baseline with a note that says why.
+    pub(super) fn program(&self, operation: &Operation, notes: &mut Vec<String>) -> Result<Arc<Program>> {
+        let mut programs = self.programs.lock().unwrap_or_else(PoisonError::into_inner);
+        let (name, variant) = (operation.name(), operation.optional & self.tuning.variant);
+        if !programs.contains_key(&name) {
+            let tuned = (variant != Variant::BASELINE).then(|| self.fitted(operation, variant)).transpose();
+            let tuned = tuned.unwrap_or_else(|why| {
+                notes.push(format!("the OpenCL kernel {name} ({variant}) gave way to its baseline: {why:#}"));
+                None
+            });
+            let program = tuned.map_or_else(|| self.fitted(operation, Variant::BASELINE), Ok);
+            let failure = || format!("the OpenCL kernel {name} fails on {}", self.context.info.name);
+            programs.insert(name.clone(), program.with_context(failure)?);
+        }
+        Ok(programs[&name].clone())
+    }
+
+    /// Checks the baseline of `operation` anew, each optional feature by itself, and the tuned set of them.
+    pub(super) fn verdicts(&self, operation: &Operation) -> Vec<Verdict> {
+        let mut variants = vec![Variant::BASELINE];
+        variants.extend((operation.optional & self.allowed).each());
+        variants.extend(Some(operation.optional & self.tuning.variant).filter(|tuned| !variants.contains(tuned)));
+        let verdict = |variant: Variant| {
+            let outcome = self
+                .fitted(operation, variant)
+                .and_then(|program| measure(operation, &program, 1)?.map_err(|why| anyhow!(why)));
+            let outcome = outcome.map_err(|why| format!("{why:#}"));
+            Verdict { backend: "opencl".into(), kernel: operation.name(), variant: variant.to_string(), outcome }
+        };
+        variants.into_iter().map(verdict).collect()
+    }
+
+    /// The program with the largest group that the device and the kernel allow.
+    pub(super) fn fitted(&self, operation: &Operation, variant: Variant) -> Result<Arc<Program>> {
+        let info = &self.context.info;
+        for group in (0..=operation.group.ilog2()).rev().map(|power| 1 << power) {
+            if group <= info.largest_group
+                && (operation.shape)(group).local_bytes <= info.local_memory
+                && let Some(program) = self.trusted(operation, variant, group)?
+            {
+                return Ok(program);
+            }
+        }
+        bail!("no work-group size fits the device")
+    }
+
+    /// From the cache, or else built and checked. `None` if the group is too large for the kernel.
+    fn trusted(&self, operation: &Operation, variant: Variant, group: usize) -> Result<Option<Arc<Program>>> {
+        let options = operation.options(&self.context.info, variant, group);
+        let entry = Entry::new(&[&self.library, &self.identity(), &options, &operation.sources.concat()]);
+        let build =
+            |binary: Option<&[u8]>| Program::build(&self.context, operation, variant, group, binary).map(Arc::new);
+        let attempt = entry.attempt();
+        match entry.read() {
+            Some(Record::Failed(why)) => bail!(why),
+            Some(Record::TooLarge) => return Ok(None),
+            Some(Record::Passed(binary)) => {
+                match build(Some(&binary)).and_then(|program| Ok((program.fits()?, program))) {
+                    Ok((true, program)) => return Ok(Some(program)),
+                    _ => (),
+                }
+            }
+            None => (),
+        }
+        // Nothing can stand in for a baseline, so it is never condemned for good, nor by one killed process.
+        let optional = variant != Variant::BASELINE;
+        let condemn = |why: String| {
+            if optional {
+                entry.write(&Record::Failed(why.clone()));
+            }
+            anyhow!(why)
+        };
+        if attempt.crashes > usize::from(!optional) {
+            return Err(condemn(CRASHED.into()));
+        }
+        attempt.begin();
+        let program =
+            build(None).map_err(|why| if Program::is_rejection(&why) { condemn(format!("{why:#}")) } else { why })?;
+        if !program.fits()? {
+            entry.write(&Record::TooLarge);
+            return Ok(None);
+        }
+        measure(operation, &program, 0)?.map_err(condemn)?;
+        entry.write(&Record::Passed(program.binary().unwrap_or_default()));
+        Ok(Some(program))
+    }
+}
+
+/// Runs the operation's check. The inner error means wrong numbers; the outer, that it could not run.
+pub(super) fn measure(operation: &Operation, program: &Arc<Program>, seed: u64) -> Result<Result<f32, String>> {
+    let error = (operation.check)(program, &mut fastrand::Rng::with_seed(seed))?;
+    // The baseline's limit leaves room for rounding to the f16 of the cache.
+    let limit = if program.variant.fp16 || program.variant.integer_dot { 2e-2 } else { 2e-3 };
+    Ok(if error <= limit { Ok(error) } else { Err(format!("it gives wrong numbers (relative error {error:.1e})")) })
+}

@@ -1,0 +1,121 @@
+//! What a device says about itself.
+
+use std::fmt;
+use std::ptr::null_mut;
+
+use cl3::OpenClRuntime;
+use opencl3::device::*;
+use opencl3::platform::platform::CL_PLATFORM_NAME;
+use opencl3::types::{cl_device_id, cl_platform_id};
+
+use super::tuning::Variant;
+
+/// The specification promises only 65,536 texels, which would cut a matrix into hundreds of parts.
+const USEFUL_IMAGE_BYTES: usize = 64 << 20;
+
+/// Names have their control characters escaped.
+#[derive(Clone, Debug, Default)]
+pub struct Info {
+    pub name: String,
+    pub platform: String,
+    pub version: String,
+    pub driver: String,
+    pub extensions: String,
+    pub is_gpu: bool,
+    pub is_cpu: bool,
+    pub shares_host_memory: bool,
+    pub compute_units: usize,
+    pub memory: usize,
+    pub largest_buffer: usize,
+    /// In bytes, for texels of sixteen.
+    pub largest_image: usize,
+    pub local_memory: usize,
+    pub largest_group: usize,
+    pub has_subgroups: bool,
+}
+
+impl Info {
+    /// Asks through `driver` rather than through `opencl3`, which knows one library for each process.
+    pub fn query(driver: &OpenClRuntime, platform: cl_platform_id, device: cl_device_id) -> Info {
+        let bytes = |name| answer(|size, to, needed| driver.clGetDeviceInfo(device, name, size, to.cast(), needed));
+        // The first element of a list, too. Every target is little-endian.
+        let number = |name| bytes(name).iter().take(8).rfold(0, |high, &low| high << 8 | usize::from(low));
+        let text =
+            |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_matches(['\0', ' ']).escape_debug().to_string();
+        let is = |kind| number(CL_DEVICE_TYPE) as u64 & kind != 0;
+        let extensions = text(bytes(CL_DEVICE_EXTENSIONS));
+        Info {
+            name: text(bytes(CL_DEVICE_NAME)),
+            platform: text(answer(|size, to, needed| {
+                driver.clGetPlatformInfo(platform, CL_PLATFORM_NAME, size, to.cast(), needed)
+            })),
+            version: text(bytes(CL_DEVICE_VERSION)),
+            driver: text(bytes(CL_DRIVER_VERSION)),
+            is_gpu: is(CL_DEVICE_TYPE_GPU),
+            is_cpu: is(CL_DEVICE_TYPE_CPU),
+            shares_host_memory: number(CL_DEVICE_HOST_UNIFIED_MEMORY) != 0,
+            compute_units: number(CL_DEVICE_MAX_COMPUTE_UNITS),
+            memory: number(CL_DEVICE_GLOBAL_MEM_SIZE),
+            largest_buffer: number(CL_DEVICE_MAX_MEM_ALLOC_SIZE),
+            largest_image: number(CL_DEVICE_IMAGE_SUPPORT) * number(CL_DEVICE_IMAGE_MAX_BUFFER_SIZE).saturating_mul(16),
+            local_memory: number(CL_DEVICE_LOCAL_MEM_SIZE),
+            largest_group: number(CL_DEVICE_MAX_WORK_GROUP_SIZE).min(number(CL_DEVICE_MAX_WORK_ITEM_SIZES)),
+            // OpenCL 3 has them without the extension's name.
+            has_subgroups: extensions.split(' ').any(|name| name == "cl_khr_subgroups")
+                || text(bytes(CL_DEVICE_VERSION)).starts_with("OpenCL 3") && number(CL_DEVICE_MAX_NUM_SUB_GROUPS) > 0,
+            extensions,
+        }
+    }
+
+    pub fn has(&self, extension: &str) -> bool {
+        self.extensions.split(' ').any(|name| name == extension)
+    }
+
+    /// The optional features that the device has.
+    pub fn offers(&self) -> Variant {
+        Variant {
+            fp16: self.has("cl_khr_fp16"),
+            subgroups: self.has_subgroups,
+            integer_dot: self.has("cl_khr_integer_dot_product")
+                || self.has("cl_arm_integer_dot_product_accumulate_int8"),
+            images: self.largest_image >= USEFUL_IMAGE_BYTES,
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        format!("{}{}", self.name, if self.is_cpu && !self.is_gpu { " (a CPU-type OpenCL device)" } else { "" })
+    }
+}
+
+/// The bytes of one `clGet*Info` query; none if the driver does not know it.
+fn answer(ask: impl Fn(usize, *mut u8, *mut usize) -> Option<i32>) -> Vec<u8> {
+    let mut size = 0;
+    let mut bytes = if ask(0, null_mut(), &mut size) == Some(0) { vec![0; size] } else { Vec::new() };
+    if ask(bytes.len(), bytes.as_mut_ptr(), &mut size) == Some(0) { bytes } else { Vec::new() }
+}
+
+impl fmt::Display for Info {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let yes = |offered| if offered { "yes" } else { "no" };
+        let offers = self.offers();
+        writeln!(f, "  {}", self.describe())?;
+        for (label, value) in [
+            ("platform", self.platform.as_str()),
+            ("version", &self.version),
+            ("driver", &self.driver),
+            ("compute units", &self.compute_units.to_string()),
+            ("memory", &format!("{} MiB", self.memory >> 20)),
+            ("shares host memory", yes(self.shares_host_memory)),
+            ("largest buffer", &format!("{} MiB", self.largest_buffer >> 20)),
+            ("local memory", &format!("{} KiB", self.local_memory >> 10)),
+            ("largest work-group", &self.largest_group.to_string()),
+            ("fp16", yes(offers.fp16)),
+            ("subgroups", yes(offers.subgroups)),
+            ("integer dot product", yes(offers.integer_dot)),
+            ("image reads", yes(offers.images)),
+        ] {
+            writeln!(f, "    {label:<21}{value}")?;
+        }
+        Ok(())
+    }
+}

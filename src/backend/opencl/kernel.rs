@@ -1,0 +1,94 @@
+//! A kernel with its arguments set once.
+
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result};
+use opencl3::error_codes::ClError;
+use opencl3::kernel::set_kernel_arg;
+
+use super::buffer::{Buffer, Rows};
+use super::context::Handle;
+use super::program::Program;
+
+#[derive(Clone, Copy)]
+pub enum Argument<'a> {
+    /// An `int` or a `float`.
+    Bits(u32),
+    /// `None` is a null pointer.
+    Memory(Option<&'a Buffer>),
+}
+
+macro_rules! conversions {
+    ($($from:ty => |$value:ident| $argument:expr;)*) => {$(
+        impl<'a> From<$from> for Argument<'a> {
+            fn from($value: $from) -> Argument<'a> {
+                $argument
+            }
+        }
+    )*};
+}
+
+conversions! {
+    usize => |value| Argument::Bits(value as u32);
+    bool => |value| Argument::Bits(value.into());
+    f32 => |value| Argument::Bits(value.to_bits());
+    &'a Buffer => |buffer| Argument::Memory(Some(buffer));
+    Option<&'a Buffer> => |buffer| Argument::Memory(buffer);
+    &'a Rows => |rows| Argument::Memory(Some(&rows.buffer));
+}
+
+/// A list of kernel arguments, from sizes, flags, floats and buffers.
+macro_rules! arguments {
+    ($($value:expr),* $(,)?) => { [$($crate::backend::opencl::kernel::Argument::from($value)),*] };
+}
+pub(super) use arguments;
+
+/// The kernel's first `N` parameters are integers that may differ at each launch.
+pub struct Kernel<const N: usize> {
+    pub program: Arc<Program>,
+    handle: Handle,
+    varying: [usize; N],
+    /// OpenCL does not keep a kernel's buffers alive.
+    _buffers: Vec<Buffer>,
+}
+
+impl<const N: usize> Kernel<N> {
+    /// `fixed` are the parameters after the first `N`.
+    pub fn new(program: &Arc<Program>, fixed: &[Argument]) -> Result<Kernel<N>> {
+        let handle = program.instance()?;
+        let mut buffers = Vec::new();
+        for (index, &argument) in [Argument::Bits(0); N].iter().chain(fixed).enumerate() {
+            set(&handle, index, argument)
+                .with_context(|| format!("cannot set argument {index} of the OpenCL kernel {}", program.name))?;
+            if let Argument::Memory(Some(buffer)) = argument {
+                buffers.push(buffer.clone());
+            }
+        }
+        Ok(Kernel { program: program.clone(), handle, varying: [0; N], _buffers: buffers })
+    }
+
+    /// Queues a grid of work-groups, each of the program's size.
+    pub fn launch(&mut self, varying: [usize; N], groups: [usize; 2]) -> Result<()> {
+        let mut launch = || {
+            for (index, (now, wanted)) in self.varying.iter_mut().zip(varying).enumerate() {
+                if *now != wanted {
+                    set(&self.handle, index, wanted.into())?;
+                    *now = wanted;
+                }
+            }
+            self.program.context.enqueue(&self.handle, self.program.group, groups)
+        };
+        launch().with_context(|| format!("the OpenCL kernel {} did not run", self.program.name))
+    }
+}
+
+fn set(kernel: &Handle, index: usize, argument: Argument) -> Result<(), ClError> {
+    let pass = |bytes: &[u8]| {
+        // SAFETY: the driver copies the value during the call, and checks its size against the parameter's.
+        unsafe { set_kernel_arg(kernel.raw, index as u32, bytes.len(), bytes.as_ptr().cast()) }
+    };
+    Ok(match argument {
+        Argument::Bits(bits) => pass(bytemuck::bytes_of(&bits)),
+        Argument::Memory(buffer) => pass(bytemuck::bytes_of(&buffer.map_or(0, |buffer| buffer.memory.raw as usize))),
+    }?)
+}

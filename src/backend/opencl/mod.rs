@@ -1,0 +1,50 @@
+//! The OpenCL back end. The driver is loaded at run time; the kernels are in `kernels/`.
+//!
+//! [`discovery`] finds a device. [`Device`] builds an [`Operation`] into a checked [`Program`], whose
+//! [`Kernel`]s run on [`Buffer`]s. [`ops`] binds them into steps, and [`GpuStage`] runs the steps.
+#![allow(unsafe_code)]
+
+mod buffer;
+mod cache;
+mod check;
+mod context;
+mod device;
+mod discovery;
+mod info;
+mod kernel;
+mod ops;
+mod plan;
+mod program;
+mod stage;
+mod tuning;
+mod weights;
+
+use std::path::PathBuf;
+
+pub use cache::abandon_build;
+pub use check::check;
+pub use device::Device;
+pub use discovery::survey;
+pub use plan::memory_needed;
+pub use stage::GpuStage;
+pub use tuning::Tuning;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The one driver to try, in place of the known ones.
+    pub library: Option<PathBuf>,
+    /// Part of the name of the device or of its platform, in any case.
+    pub device: Option<String>,
+    pub fp16: Fp16,
+    /// In place of the defaults for the device.
+    pub tuning: Option<Tuning>,
+}
+
+/// Whether prefill may multiply in half precision.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fp16 {
+    #[default]
+    Auto,
+    On,
+    Off,
+}

@@ -1,0 +1,151 @@
+//! Turns an operation's source into a program: one kernel, for one group size and variant.
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, anyhow};
+use opencl3::error_codes::{CL_BUILD_PROGRAM_FAILURE, ClError};
+use opencl3::kernel::*;
+use opencl3::program::*;
+
+use super::context::{Context, Handle};
+use super::info::Info;
+use super::tuning::Variant;
+
+/// The text of files in `kernels/`, after the one that every program starts with.
+macro_rules! sources {
+    ($($file:literal),*) => {
+        &[
+            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/include/common.cl")),
+            $(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file, ".cl"))),*
+        ]
+    };
+}
+pub(super) use sources;
+
+/// The macros that shape a kernel for one group size, and the local memory that it then takes.
+#[derive(Default)]
+pub struct Shape {
+    pub defines: Vec<(&'static str, usize)>,
+    pub local_bytes: usize,
+}
+
+/// Runs a program on random data, and gives its relative error against plain scalar code.
+pub type Check = Box<dyn Fn(&Arc<Program>, &mut fastrand::Rng) -> Result<f32>>;
+
+/// All that it takes to build a kernel and to trust it.
+pub struct Operation {
+    pub kernel: &'static str,
+    /// What it is specialised for, if anything: a weight type or a head size.
+    pub subject: String,
+    pub sources: &'static [&'static str],
+    /// The optional features that the source can use.
+    pub optional: Variant,
+    /// The group size to try first. It is halved until the kernel fits the device.
+    pub group: usize,
+    pub shape: Box<dyn Fn(usize) -> Shape>,
+    pub check: Check,
+}
+
+impl Operation {
+    /// An operation with no variants or tiles.
+    pub fn plain(kernel: &'static str, sources: &'static [&'static str], group: usize, check: Check) -> Operation {
+        let (subject, optional, shape) = (String::new(), Variant::BASELINE, Box::new(|_| Shape::default()));
+        Operation { kernel, subject, sources, optional, group, shape, check }
+    }
+
+    pub fn name(&self) -> String {
+        format!("{} {}", self.kernel, self.subject).trim_end().into()
+    }
+
+    /// What the compiler is told.
+    pub fn options(&self, info: &Info, variant: Variant, group: usize) -> String {
+        let khr_dot = variant.integer_dot && info.has("cl_khr_integer_dot_product");
+        let language = match info.version.strip_prefix("OpenCL ").and_then(|rest| rest.chars().next()) {
+            Some('3') if variant.subgroups || khr_dot => "3.0",
+            Some('2') if variant.subgroups || khr_dot => "2.0",
+            _ => "1.2",
+        };
+        let features = [
+            (variant.fp16, "FP16"),
+            (variant.subgroups, "SUBGROUPS"),
+            (variant.integer_dot, if khr_dot { "INTEGER_DOT=1" } else { "INTEGER_DOT=2" }),
+            (variant.images, "IMAGES"),
+        ];
+        let features = features.iter().filter(|(on, _)| *on).map(|(_, name)| format!(" -D{name}"));
+        let sizes = (self.shape)(group).defines.into_iter().map(|(name, value)| format!(" -D{name}={value}"));
+        // Some drivers print their warnings on stderr.
+        format!("-cl-std=CL{language} -cl-mad-enable -w -DGROUP={group}{}", features.chain(sizes).collect::<String>())
+    }
+}
+
+pub struct Program {
+    pub name: String,
+    pub group: usize,
+    pub variant: Variant,
+    kernel: CString,
+    defines: Vec<(&'static str, usize)>,
+    handle: Handle,
+    pub context: Arc<Context>,
+}
+
+impl Program {
+    /// From `binary` if there is one, else from the source.
+    pub fn build(
+        context: &Arc<Context>,
+        operation: &Operation,
+        variant: Variant,
+        group: usize,
+        binary: Option<&[u8]>,
+    ) -> Result<Program> {
+        let devices = [context.device.raw];
+        let created = match binary {
+            // SAFETY: the context was made for this device.
+            Some(binary) => unsafe { create_program_with_binary(context.handle.raw, &devices, &[binary]) },
+            None => create_program_with_source(context.handle.raw, &[&operation.sources.concat()]),
+        };
+        let handle = Handle::new(created, release_program)?;
+        let options = CString::new(operation.options(&context.info, variant, group))?;
+        build_program(handle.raw, &devices, &options, None, null_mut()).map_err(|code| {
+            let log = get_program_build_info(handle.raw, devices[0], CL_PROGRAM_BUILD_LOG)
+                .map(String::from)
+                .unwrap_or_default();
+            let cause = log.lines().find(|line| line.contains("error")).or(log.lines().next()).unwrap_or_default();
+            anyhow!(ClError(code)).context(format!("it does not build [{}]", cause.trim().escape_debug()))
+        })?;
+        let (name, kernel, defines) =
+            (operation.name(), CString::new(operation.kernel)?, (operation.shape)(group).defines);
+        Ok(Program { name, group, variant, kernel, defines, handle, context: context.clone() })
+    }
+
+    /// Whether `error` is the compiler's verdict on the source, rather than a passing shortage.
+    pub fn is_rejection(error: &anyhow::Error) -> bool {
+        error.downcast_ref::<ClError>().is_some_and(|code| code.0 == CL_BUILD_PROGRAM_FAILURE)
+    }
+
+    /// A new kernel object, with no arguments set.
+    pub fn instance(&self) -> Result<Handle> {
+        Handle::new(create_kernel(self.handle.raw, &self.kernel), release_kernel)
+            .with_context(|| format!("cannot create the OpenCL kernel {}", self.name))
+    }
+
+    /// A kernel's own limits can be lower than the device's, and are known only once it is built.
+    pub fn fits(&self) -> Result<bool> {
+        let kernel = self.instance()?;
+        let ask = |name| get_kernel_work_group_info(kernel.raw, self.context.device.raw, name).map_err(ClError);
+        let (group, local) = (usize::from(ask(CL_KERNEL_WORK_GROUP_SIZE)?), u64::from(ask(CL_KERNEL_LOCAL_MEM_SIZE)?));
+        Ok(self.group <= group && local as usize <= self.context.info.local_memory)
+    }
+
+    /// Ask only after the kernel has run: some drivers compile no sooner.
+    pub fn binary(&self) -> Option<Vec<u8>> {
+        let binaries: Vec<Vec<u8>> = get_program_info(self.handle.raw, CL_PROGRAM_BINARIES).ok()?.into();
+        binaries.into_iter().next()
+    }
+
+    /// The value of one of the macros of its [`Shape`].
+    pub fn define(&self, name: &str) -> usize {
+        self.defines.iter().find(|(defined, _)| *defined == name).expect("the operation defines it").1
+    }
+}

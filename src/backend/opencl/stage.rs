@@ -1,0 +1,136 @@
+//! Runs a plan's steps, and moves its state to and from the host.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, bail, ensure};
+
+use super::buffer::{Buffer, Transfers};
+use super::context::Context;
+use super::device::Device;
+use super::ops::Pass;
+use super::plan::{Memory, Plan};
+use crate::backend::{Batch, LayerState, Output, Snapshot, Span, Stage};
+use crate::model::Model;
+
+pub struct GpuStage {
+    plan: Plan,
+    span: Span,
+    /// A copy of each buffer of recurrent state, once one has been saved.
+    snapshot: Vec<Buffer>,
+    context: Arc<Context>,
+}
+
+impl GpuStage {
+    pub fn new(device: &Arc<Device>, model: &Arc<Model>, span: Span) -> Result<GpuStage> {
+        ensure!(!span.embeds, "embeddings are looked up on the CPU");
+        let plan = Plan::new(device, model, &span)?;
+        device.context.finish().with_context(|| format!("cannot upload the weights to {}", device.describe()))?;
+        Ok(GpuStage { plan, span, snapshot: Vec::new(), context: device.context.clone() })
+    }
+
+    /// What the user should know: the variants that gave way to their baseline.
+    pub fn notes(&self) -> &[String] {
+        &self.plan.notes
+    }
+
+    fn recurrent_buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.plan
+            .memory
+            .iter()
+            .flat_map(|memory| if let Memory::Recurrent(buffers) = memory { &buffers[..] } else { &[] })
+    }
+}
+
+impl Stage for GpuStage {
+    fn forward(&mut self, batch: &mut Batch) -> Result<()> {
+        let (plan, tokens) = (&mut self.plan, batch.ids.len());
+        let (width, input_width) = (plan.hidden.width, plan.per_layer.as_ref().map_or(0, |rows| rows.width));
+        let (mut logits, mut ids): (&mut [f32], &mut [u32]) = match &mut batch.result {
+            Output::Logits(logits) => (logits, &mut []),
+            Output::Greedy(ids) => (&mut [], ids),
+        };
+        let (hidden, per_layer) = (&mut batch.hidden[..tokens * width], &*batch.per_layer);
+        let (position, first_output) = (batch.position, tokens - batch.outputs);
+        Transfers::run(&self.context, |transfers| {
+            for (start, hidden) in (0..tokens).step_by(plan.chunk).zip(hidden.chunks_mut(plan.chunk * width)) {
+                let (position, count) = (position + start, hidden.len() / width);
+                // SAFETY: the second view is used only by the copy below. The queue is in order, so that
+                // copy has ended before the one back into `hidden` starts.
+                transfers.write_rows(&plan.hidden, unsafe { &*std::ptr::from_ref(hidden) })?;
+                if let Some(rows) = &plan.per_layer {
+                    transfers.write_rows(rows, &per_layer[start * input_width..][..count * input_width])?;
+                }
+                let outputs = first_output.saturating_sub(start).min(count)..count;
+                for (index, step) in plan.steps.iter_mut().enumerate() {
+                    let rows = if index < plan.outputs_from { 0..count } else { outputs.clone() };
+                    if !rows.is_empty() {
+                        step(&Pass { position, rows })?;
+                    }
+                }
+                let Some(head) = &mut plan.head else {
+                    transfers.read_rows(&plan.hidden, hidden)?;
+                    continue;
+                };
+                for first in outputs.step_by(head.rows) {
+                    let pass = Pass { position, rows: first..count.min(first + head.rows) };
+                    (head.project)(&pass)?;
+                    if let Some(ids) = ids.split_off_mut(..pass.rows.len()) {
+                        (head.choose)(&pass)?;
+                        transfers.read(&head.ids, 0, ids)?;
+                    } else {
+                        let logits = logits.split_off_mut(..pass.rows.len() * head.logits.width);
+                        transfers.read_rows(&head.logits, logits.context("no room for the logits")?)?;
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn save(&mut self, _: Snapshot) -> Result<()> {
+        if self.snapshot.is_empty() {
+            self.snapshot = self
+                .recurrent_buffers()
+                .map(|state| Buffer::new(&self.context, state.bytes()))
+                .collect::<Result<_>>()?;
+        }
+        self.snapshot.iter().zip(self.recurrent_buffers()).try_for_each(|(copy, state)| copy.copy_from(state))
+    }
+
+    fn restore(&mut self, _: Snapshot) -> Result<()> {
+        self.snapshot.iter().zip(self.recurrent_buffers()).try_for_each(|(copy, state)| state.copy_from(copy))
+    }
+
+    fn export(&mut self, layer: usize, positions: Range<usize>) -> Result<LayerState> {
+        Ok(match &self.plan.memory[layer - self.span.layers.start] {
+            Memory::Shared => LayerState::Shared,
+            Memory::Recurrent([conv, matrices]) => {
+                LayerState::Recurrent { conv: conv.read()?, matrices: matrices.read()? }
+            }
+            Memory::Attention(cache) => {
+                let read = |buffer| cache.read(&self.context, buffer, positions.clone());
+                LayerState::Attention { keys: read(&cache.keys)?, values: read(&cache.values)? }
+            }
+        })
+    }
+
+    fn import(&mut self, layer: usize, positions: Range<usize>, state: &LayerState) -> Result<()> {
+        match (&self.plan.memory[layer - self.span.layers.start], state) {
+            (Memory::Shared, LayerState::Shared) => Ok(()),
+            (Memory::Recurrent(buffers), LayerState::Recurrent { conv, matrices }) => {
+                Transfers::run(&self.context, |transfers| {
+                    buffers
+                        .iter()
+                        .zip([conv, matrices])
+                        .try_for_each(|(buffer, values)| transfers.write(buffer, 0, values))
+                })
+            }
+            (Memory::Attention(cache), LayerState::Attention { keys, values }) => {
+                cache.write(&self.context, &cache.keys, positions.start, keys)?;
+                cache.write(&self.context, &cache.values, positions.start, values)
+            }
+            _ => bail!("the saved state of layer {layer} is of another kind"),
+        }
+    }
+}

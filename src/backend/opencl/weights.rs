@@ -1,0 +1,134 @@
+//! Uploads matrices in the layout of `kernels/include/weights.cl`. The bytes are only moved about,
+//! so the weights stay as exact and as small as in the file.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+
+use super::buffer::{Buffer, UNIT};
+use super::context::Context;
+use crate::model::{Linear, Matrix};
+use crate::quant::Type;
+
+/// Rows that are interleaved.
+const TILE: usize = 32;
+const WORD: usize = 16;
+
+/// How a type's block is taken apart. For floats, a block is one unit.
+pub struct Layout {
+    weights: usize,
+    bytes: usize,
+    /// The bytes that hold the codes; the others are the tail.
+    codes: Range<usize>,
+}
+
+impl Layout {
+    pub fn of(kind: Type) -> Layout {
+        let weights = kind.block_len().max(UNIT);
+        let bytes = weights / kind.block_len() * kind.block_bytes();
+        let codes = match kind {
+            Type::F32 | Type::F16 | Type::BF16 => 0..bytes,
+            Type::Q4_0 | Type::Q4_1 | Type::Q5_0 | Type::Q5_1 | Type::IQ4_NL => bytes - 16..bytes,
+            Type::Q8_0 => 2..bytes,
+            Type::IQ4_XS => 8..bytes,
+            Type::Q4_K | Type::Q5_K => 16..bytes,
+            Type::Q2_K => 16..80,
+            Type::Q3_K => 0..96,
+            Type::Q6_K => 0..192,
+        };
+        Layout { weights, bytes, codes }
+    }
+
+    pub fn defines(kind: Type) -> [(&'static str, usize); 4] {
+        let Layout { weights, bytes, codes } = Layout::of(kind);
+        [
+            (kind.name(), 1),
+            ("BLOCK_UNITS", weights / UNIT),
+            ("WORDS", codes.len() / WORD),
+            ("TAILS", (bytes - codes.len()) / 2),
+        ]
+    }
+
+    fn tile_bytes(&self, columns: usize) -> usize {
+        TILE * columns.div_ceil(self.weights) * self.bytes
+    }
+
+    /// Interleaves up to [`TILE`] rows. Missing rows and columns become zeros.
+    fn pack(&self, rows: &[&[u8]], tile: &mut [u8]) {
+        let mut padded = [0; 256];
+        for (index, planes) in tile.chunks_exact_mut(TILE * self.bytes).enumerate() {
+            let (words, tails) = planes.split_at_mut(TILE * self.codes.len());
+            let (words, tails) = (words.as_chunks_mut::<WORD>().0, tails.as_chunks_mut::<2>().0);
+            for lane in 0..TILE {
+                let rest = rows.get(lane).map_or(&[][..], |row| &row[index * self.bytes..]);
+                let block = rest.get(..self.bytes).unwrap_or_else(|| {
+                    padded.fill(0);
+                    padded[..rest.len()].copy_from_slice(rest);
+                    &padded[..self.bytes]
+                });
+                for (plane, word) in block[self.codes.clone()].as_chunks().0.iter().enumerate() {
+                    words[plane * TILE + lane] = *word;
+                }
+                let (before, after) = (block[..self.codes.start].as_chunks().0, block[self.codes.end..].as_chunks().0);
+                for (plane, pair) in before.iter().chain(after).enumerate() {
+                    tails[plane * TILE + lane] = *pair;
+                }
+            }
+        }
+    }
+}
+
+pub fn device_bytes(matrix: &Matrix) -> usize {
+    matrix.rows().div_ceil(TILE) * Layout::of(matrix.kind()).tile_bytes(matrix.columns())
+}
+
+/// Rows of one type in one buffer: what one launch multiplies.
+pub struct Part {
+    pub kind: Type,
+    /// Which rows of all that were uploaded together.
+    pub rows: Range<usize>,
+    pub weights: Buffer,
+    pub bias: Option<Buffer>,
+}
+
+/// The order in which the rows of several matrices with the same columns become one matrix.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Stacked,
+    /// For matrices of one type and size.
+    Interleaved,
+}
+
+/// Uploads `linears` in as few parts as their types and a buffer of `cap` bytes allow, and lets go of their pages.
+pub fn upload(context: &Arc<Context>, linears: &[&Linear], order: Order, cap: usize) -> Result<Vec<Part>> {
+    let mut rows: Vec<_> =
+        linears.iter().flat_map(|&linear| (0..linear.weight.rows()).map(move |row| (linear, row))).collect();
+    if order == Order::Interleaved {
+        rows.sort_by_key(|&(_, row)| row);
+    }
+    let mut parts = Vec::new();
+    for alike in rows.chunk_by(|a, b| a.0.weight.kind() == b.0.weight.kind()) {
+        let (kind, columns) = (alike[0].0.weight.kind(), alike[0].0.weight.columns());
+        let layout = Layout::of(kind);
+        let tile_bytes = layout.tile_bytes(columns);
+        ensure!(tile_bytes <= cap, "rows of {columns} weights are too long for a buffer of {}", context.info.name);
+        for rows in alike.chunks(cap / tile_bytes * TILE) {
+            let weights = Buffer::filled(context, rows.len().div_ceil(TILE) * tile_bytes, |memory| {
+                memory.par_chunks_mut(tile_bytes).zip(rows.par_chunks(TILE)).for_each(|(tile, rows)| {
+                    layout.pack(&rows.iter().map(|(linear, row)| linear.weight.row(*row)).collect::<Vec<_>>(), tile);
+                });
+            })?;
+            linears.iter().for_each(|linear| linear.weight.data().release());
+            // The kernels read biases in pairs, hence one to spare.
+            let biases =
+                rows.iter().map(|(linear, row)| linear.bias.as_ref().map_or(0.0, |bias| bias[*row])).chain([0.0]);
+            let biased = rows.iter().any(|(linear, _)| linear.bias.is_some());
+            let bias = biased.then(|| Buffer::of(context, &biases.collect::<Vec<f32>>())).transpose()?;
+            let first = parts.last().map_or(0, |part: &Part| part.rows.end);
+            parts.push(Part { kind, rows: first..first + rows.len(), weights, bias });
+        }
+    }
+    Ok(parts)
+}
