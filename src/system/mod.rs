@@ -3,9 +3,11 @@
 mod atomic;
 mod cache;
 mod calls;
+mod confine;
 mod memory;
 
 pub use atomic::write_atomically;
 pub use cache::cache_dir;
 pub use calls::{is_on_fuse, local_time, lock, try_lock};
+pub use confine::confined;
 pub use memory::available_memory;

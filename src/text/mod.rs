@@ -7,6 +7,8 @@ mod sieve;
 mod special;
 pub mod split;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod vocabulary;
 

@@ -86,7 +86,7 @@ impl Splitter {
         Ok(Splitter { steps: PreTokenizer::Sequence(Sequence::new(steps)), whole })
     }
 
-    pub fn words<'a>(&self, text: &'a str) -> Result<impl Iterator<Item = &'a str>> {
+    pub fn words<'a>(&self, text: &'a str) -> Result<impl Iterator<Item = &'a str> + use<'a>> {
         let mut spans = Vec::new();
         self.steps
             .pre_tokenize(text, &mut PreTokenizerScratch::default(), &mut spans)
@@ -101,4 +101,18 @@ fn native(pattern: &str) -> tokenizers::Result<PreTokenizer> {
 
 fn regex(pattern: &str) -> tokenizers::Result<PreTokenizer> {
     Split::new(SplitPattern::Regex(pattern.into()), Isolated, false).map(PreTokenizer::Split)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// llama.cpp is no oracle here: it cuts marks off their letters, and knows only ASCII's capitals.
+    #[test]
+    fn case_and_marks_count_in_every_script() {
+        for name in ["gpt-4o", "tekken"] {
+            let words: Vec<_> = Splitter::named(name).unwrap().words("किताब приВет e\u{301}t").unwrap().collect();
+            assert_eq!(words, ["किताब", " при", "Вет", " e\u{301}t"]);
+        }
+    }
 }

@@ -20,7 +20,7 @@ impl<'a> Disguise<'a> {
     pub fn new(tokenizer: &Tokenizer, source: &'a str, messages: &[Message]) -> Result<Disguise<'a>> {
         let vocabulary = &tokenizer.vocabulary;
         let markers = tokenizer.specials.ids().iter().filter(|&&id| vocabulary.is_marker(id));
-        let markers: Vec<&str> = markers.map(|&id| vocabulary.text(id)).collect();
+        let markers: HashSet<&str> = markers.map(|&id| vocabulary.text(id)).collect();
         let openers: BTreeSet<char> = markers.iter().filter_map(|marker| marker.chars().next()).collect();
 
         let mut used = HashSet::new();
@@ -34,10 +34,11 @@ impl<'a> Disguise<'a> {
         ensure!(stand_ins.len() == openers.len(), "the chat cannot be told apart from the model's control tokens");
 
         let marker_tags: HashSet<&str> = markers.iter().filter_map(|marker| tag(marker)).collect();
-        let untagged: Vec<&str> = markers.iter().copied().filter(|marker| tag(marker).is_none()).collect();
-        let starts_marker = |tag: &str| marker_tags.contains(tag) || untagged.iter().any(|m| tag.starts_with(m));
-        let tags = source.match_indices('<').filter_map(|(start, _)| tag(&source[start..]));
-        Ok(Disguise { stand_ins, known_tags: tags.filter(|tag| !starts_marker(tag)).collect() })
+        let starts_marker = |tag: &str| {
+            marker_tags.contains(tag) || tag.char_indices().skip(1).any(|(end, _)| markers.contains(&tag[..end]))
+        };
+        let tags: HashSet<&str> = source.match_indices('<').filter_map(|(start, _)| tag(&source[start..])).collect();
+        Ok(Disguise { stand_ins, known_tags: tags.into_iter().filter(|tag| !starts_marker(tag)).collect() })
     }
 
     pub fn apply(&self, message: &Message) -> Message {

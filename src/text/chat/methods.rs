@@ -1,7 +1,5 @@
 //! Python's string methods, where `minijinja-contrib` lacks them or differs.
 
-use std::collections::BTreeSet;
-
 use minijinja::value::{Kwargs, Tuple, from_args};
 use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
@@ -10,14 +8,12 @@ use super::jinja::fault;
 
 pub fn call(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
     let Some(text) = value.as_str() else { return pycompat::unknown_method_callback(state, value, method, args) };
-    // The engine charges for what a method returns, but not for what it reads.
-    state.consume_fuel(text.len() as u64 / 16)?;
     Ok(match method {
         "strip" | "lstrip" | "rstrip" => strip(text, method, from_args::<(Option<&str>,)>(args)?.0).into(),
         "removeprefix" => text.strip_prefix(from_args::<(&str,)>(args)?.0).unwrap_or(text).into(),
         "removesuffix" => text.strip_suffix(from_args::<(&str,)>(args)?.0).unwrap_or(text).into(),
-        "split" | "rsplit" => split(state, text, method == "rsplit", args)?,
-        "splitlines" => split_lines(state, text, from_args::<(Option<bool>,)>(args)?.0.unwrap_or(false))?,
+        "split" | "rsplit" => split(text, method == "rsplit", args)?,
+        "splitlines" => split_lines(text, from_args::<(Option<bool>,)>(args)?.0.unwrap_or(false)),
         "partition" | "rpartition" => {
             let (separator,): (&str,) = from_args(args)?;
             let around = |(left, right)| [left, separator, right];
@@ -57,8 +53,7 @@ fn is_space(c: char) -> bool {
 }
 
 fn strip<'a>(text: &'a str, method: &str, characters: Option<&str>) -> &'a str {
-    let set: Option<BTreeSet<char>> = characters.map(|characters| characters.chars().collect());
-    let stripped = |c| set.as_ref().map_or(is_space(c), |set| set.contains(&c));
+    let stripped = |c| characters.map_or(is_space(c), |set| set.contains(c));
     match method {
         "lstrip" => text.trim_start_matches(stripped),
         "rstrip" => text.trim_end_matches(stripped),
@@ -66,7 +61,7 @@ fn strip<'a>(text: &'a str, method: &str, characters: Option<&str>) -> &'a str {
     }
 }
 
-fn split(state: &State, text: &str, from_end: bool, args: &[Value]) -> Result<Value, Error> {
+fn split(text: &str, from_end: bool, args: &[Value]) -> Result<Value, Error> {
     let (separator, limit, named): (Option<&str>, Option<i64>, Kwargs) = from_args(args)?;
     let separator = separator.or(named.get("sep")?);
     let limit = limit.or(named.get("maxsplit")?).and_then(|limit| usize::try_from(limit).ok());
@@ -76,7 +71,6 @@ fn split(state: &State, text: &str, from_end: bool, args: &[Value]) -> Result<Va
     }
     let (mut parts, mut rest) = (Vec::new(), text);
     loop {
-        state.consume_fuel(1)?;
         if separator.is_none() {
             rest = strip(rest, if from_end { "rstrip" } else { "lstrip" }, None);
         }
@@ -99,25 +93,24 @@ fn split(state: &State, text: &str, from_end: bool, args: &[Value]) -> Result<Va
     Ok(Value::from_iter(parts))
 }
 
-fn split_lines(state: &State, mut text: &str, keep_ends: bool) -> Result<Value, Error> {
+fn split_lines(mut text: &str, keep_ends: bool) -> Value {
     let is_break = |c| matches!(c, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
     let mut lines = Vec::new();
     while !text.is_empty() {
-        state.consume_fuel(1)?;
         let (start, ending) = text.match_indices(is_break).next().unwrap_or((text.len(), ""));
         let end = start + if text[start..].starts_with("\r\n") { 2 } else { ending.len() };
         lines.push(&text[..if keep_ends { end } else { start }]);
         text = &text[end..];
     }
-    Ok(Value::from_iter(lines))
+    Value::from_iter(lines)
 }
 
 fn pad(text: &str, method: &str, args: &[Value]) -> Result<String, Error> {
-    let (width, fill): (u16, Option<char>) = from_args(args)?;
-    let room = usize::from(width).saturating_sub(text.chars().count());
+    let (width, fill): (usize, Option<char>) = from_args(args)?;
+    let room = width.saturating_sub(text.chars().count());
     let left = match method {
         "ljust" => 0,
-        "center" => room / 2 + (room & usize::from(width) & 1),
+        "center" => room / 2 + (room & width & 1),
         _ => room,
     };
     let zeros = method == "zfill";

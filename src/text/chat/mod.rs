@@ -4,6 +4,8 @@ mod disguise;
 mod jinja;
 mod json;
 mod methods;
+#[cfg(test)]
+mod tests;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -25,7 +27,6 @@ pub struct Message {
 /// A model's Jinja template.
 pub struct ChatTemplate {
     jinja: Jinja,
-    source: String,
 }
 
 impl ChatTemplate {
@@ -38,9 +39,10 @@ impl ChatTemplate {
                 _ => return Ok(None),
             },
         };
-        let text = |id: Option<u32>| id.map_or("", |id| tokenizer.vocabulary.text(id));
-        let jinja = Jinja::new(source, text(tokenizer.bos), text(tokenizer.eos))?;
-        Ok(Some(ChatTemplate { jinja, source: source.to_owned() }))
+        let text = |id: Option<u32>| id.map_or("", |id| tokenizer.vocabulary.text(id)).to_owned();
+        let jinja = Jinja { source: source.to_owned(), bos: text(tokenizer.bos), eos: text(tokenizer.eos) };
+        jinja.check_syntax()?;
+        Ok(Some(ChatTemplate { jinja }))
     }
 
     /// The prompt for the assistant's next turn. Whatever the messages spell stays text.
@@ -49,7 +51,7 @@ impl ChatTemplate {
         let text = self.jinja.render(messages, think)?;
         // A template can cut and join messages, so looking for markers in them is not enough. Rendered again with
         // messages that cannot start a marker, it shows which markers are its own.
-        let disguise = Disguise::new(tokenizer, &self.source, messages)?;
+        let disguise = Disguise::new(tokenizer, &self.jinja.source, messages)?;
         let disguised: Vec<Message> = messages.iter().map(|message| disguise.apply(message)).collect();
         if disguised != messages {
             let (guarded, typed) = disguise.remove(&self.jinja.render(&disguised, think)?);

@@ -1,0 +1,159 @@
+//! The tokenizer against llama.cpp's results, which `scripts/tokenizer_cases.py` records, and on bad vocabularies.
+
+use std::sync::LazyLock;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value as Json, json};
+
+use super::Tokenizer;
+use crate::gguf::{Gguf, Value};
+
+static RECORDED: LazyLock<Json> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../../tests/data/tokenizers.json")).unwrap());
+
+fn read<T: DeserializeOwned>(json: &Json) -> T {
+    serde_json::from_value(json.clone()).unwrap()
+}
+
+/// One of the recorded vocabularies, with some keys changed; null removes one.
+pub fn vocabulary(name: &str, changes: &Json) -> Gguf {
+    let mut keys: serde_json::Map<_, _> = read(&RECORDED["vocabularies"][name]);
+    keys.extend(read::<serde_json::Map<_, _>>(changes));
+    let mut gguf = Gguf::default();
+    for (key, json) in &keys {
+        let value: Value = match json {
+            Json::Null => continue,
+            Json::Bool(flag) => (*flag).into(),
+            Json::Number(_) => read::<u32>(json).into(),
+            Json::String(text) => text.as_str().into(),
+            _ if json[0].is_f64() => read::<Vec<f32>>(json).into(),
+            _ if json[0].is_number() => read::<Vec<i32>>(json).into(),
+            _ => read::<Vec<String>>(json).into(),
+        };
+        gguf.metadata.set(&if key.contains('.') { key.clone() } else { format!("tokenizer.ggml.{key}") }, value);
+    }
+    gguf
+}
+
+fn tokenizer(name: &str, changes: Json) -> Tokenizer {
+    Tokenizer::new(&vocabulary(name, &changes)).unwrap()
+}
+
+/// A byte-level vocabulary of just these tokens.
+fn bare(tokens: Json, merges: Json) -> Tokenizer {
+    let unset = Json::Null;
+    let keys = json!({"tokens": tokens, "merges": merges, "pre": "gpt-2",
+        "token_type": unset, "bos_token_id": unset, "eos_token_id": unset});
+    tokenizer("bytes", keys)
+}
+
+pub fn printed(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+    String::from_utf8(ids.iter().flat_map(|&id| tokenizer.bytes(id)).copied().collect()).unwrap()
+}
+
+#[test]
+fn ids_and_end_tokens_are_llama_cpps() {
+    let texts: Vec<String> = read(&RECORDED["texts"]);
+    for case in read::<Vec<Json>>(&RECORDED["cases"]) {
+        let expected: Vec<Option<Vec<u32>>> = read(&case["ids"]);
+        assert_eq!(expected.len(), texts.len());
+        for keys in read::<Vec<Json>>(&case["variants"]) {
+            let label = format!("{} {keys}", case["vocabulary"]);
+            let tokenizer = tokenizer(case["vocabulary"].as_str().unwrap(), keys);
+            assert_eq!(tokenizer.encode("", true).unwrap(), read::<Vec<u32>>(&case["start"]), "{label}");
+            assert_eq!(tokenizer.end_tokens(), read::<Vec<u32>>(&case["ends"]), "{label}");
+            for (text, ids) in texts.iter().zip(&expected).filter_map(|(text, ids)| Some((text, ids.as_ref()?))) {
+                assert_eq!(&tokenizer.encode(text, false).unwrap(), ids, "{label} {text:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn tokens_print_as_in_llama_cpp() {
+    for name in ["bytes", "scored", "gemma"] {
+        let tokenizer = tokenizer(name, json!({}));
+        let hex = |id| tokenizer.bytes(id).iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+        let all: Vec<String> = (0..tokenizer.len() as u32).map(hex).collect();
+        assert_eq!(all, read::<Vec<String>>(&RECORDED["printed"][name]));
+        assert_eq!(tokenizer.bytes(u32::MAX), b"");
+    }
+}
+
+#[test]
+fn only_an_added_space_is_dropped_from_an_answer() {
+    for (add_space, opening) in [(true, ""), (false, " ")] {
+        let space = tokenizer("scored", json!({"add_space_prefix": false})).encode(" ", false).unwrap()[0];
+        let tokenizer = tokenizer("scored", json!({"add_space_prefix": add_space}));
+        assert_eq!(tokenizer.opening_bytes(space), opening.as_bytes());
+    }
+}
+
+#[test]
+fn a_prompt_starts_with_one_bos() {
+    let tokenizer = tokenizer("scored", json!({}));
+    let text = tokenizer.encode("ab", false).unwrap();
+    for prompt in ["ab", "<s>ab", "<s><s>ab"] {
+        assert_eq!(tokenizer.encode(prompt, true).unwrap(), [&[1], &text[..]].concat());
+    }
+}
+
+#[test]
+fn long_runs_without_a_break_come_back_whole() {
+    let patterns = ["default", "smollm", "llama-bpe", "qwen35", "gpt-4o"].map(|name| ("bytes", json!({"pre": name})));
+    for (name, keys) in
+        patterns.into_iter().chain([("scored", json!({"add_space_prefix": false})), ("gemma", json!({}))])
+    {
+        let tokenizer = tokenizer(name, keys);
+        let text = [" ", "ab", "\n", "1", "!"].map(|run| run.repeat(50_000)).concat();
+        assert!(printed(&tokenizer, &tokenizer.encode(&text, false).unwrap()) == text);
+    }
+}
+
+#[test]
+fn a_bad_vocabulary_is_refused_by_name() {
+    let cases = [
+        ("bytes", json!({"pre": "novel\n"}), r#"unsupported split pattern "novel\n""#),
+        ("bytes", json!({"model": "bert"}), r#"unsupported tokenizer "bert""#),
+        ("bytes", json!({"model": null}), "no tokenizer"),
+        ("bytes", json!({"tokens": []}), "no vocabulary"),
+        ("bytes", json!({"tokens": ["a".repeat(5000)]}), "token 0 is longer"),
+        ("bytes", json!({"merges": null}), "no merges"),
+        ("bytes", json!({"merges": ["a b", "ab"]}), "merge 1 of"),
+        ("bytes", json!({"merges": [""]}), "merge 0 of"),
+        ("bytes", json!({"token_type": [1]}), "token_type is shorter"),
+        ("bytes", json!({"tokens": ["<0xZZ>"], "token_type": [6]}), "names no byte"),
+        ("bytes", json!({"eos_token_id": 99999}), "eos_token_id is 99999"),
+        ("bytes", json!({"bos_token_id": null, "add_bos_token": true}), "asks for a BOS"),
+        ("scored", json!({"scores": [0.5]}), "scores is shorter"),
+    ];
+    for (name, changes, cause) in cases {
+        let error = Tokenizer::new(&vocabulary(name, &changes)).err().expect(cause).to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn duplicates_and_merges_of_unknown_tokens_do_no_harm() {
+    let tokenizer = bare(json!(["a", "", "b", "a", "ab", "bb"]), json!(["b a", "x y", "a b", "b b", "a b", "a "]));
+    assert_eq!(tokenizer.encode("abbba", false).unwrap(), [4, 5, 3]);
+}
+
+#[test]
+fn text_without_a_token_is_an_error_and_not_dropped() {
+    let error = bare(json!(["a"]), json!([])).encode("a\x04", false).unwrap_err();
+    assert!(error.to_string().contains("byte 0x04"), "{error}");
+    let characters = tokenizer("scored", json!({"tokens": ["<unk>", "<s>", "</s>"], "add_space_prefix": false}));
+    assert!(characters.encode("é", false).unwrap_err().to_string().contains("byte 0xc3"));
+}
+
+#[test]
+fn every_pair_of_a_large_alphabet_may_merge() {
+    let alphabet = || ('\u{4e00}'..).take(260).map(String::from);
+    let pairs = || alphabet().flat_map(|left| alphabet().map(move |right| [left.clone(), right]));
+    let tokens: Vec<_> = alphabet().chain(pairs().map(|pair| pair.concat())).collect();
+    let merges: Vec<_> = pairs().map(|pair| pair.join(" ")).collect();
+    let text = tokens.concat();
+    let tokenizer = tokenizer("gemma", json!({"tokens": tokens, "merges": merges, "token_type": null}));
+    assert!(printed(&tokenizer, &tokenizer.encode(&text, false).unwrap()) == text);
+}
