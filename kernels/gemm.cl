@@ -33,7 +33,7 @@ INLINE void fetch(WEIGHT_PARAMETERS, uint rows, global const float16 *x, uint to
                   float16 *inputs) {
     UNROLL for (int n = 0; n < WEIGHT_RUNS; n++) {
         uint i = n * GROUP + get_local_id(0), row = get_group_id(1) * TILE_ROWS + i % TILE_ROWS;
-        if (i < 2 * TILE_ROWS) runs[n] = load_run(WEIGHTS, units, min(row, rows - 1), unit, i / TILE_ROWS);
+        if (i < 2 * TILE_ROWS) runs[n] = load_run(WEIGHTS, units, min(row, ROUND_UP(rows, TILE) - 1), unit, i / TILE_ROWS);
     }
     UNROLL for (int n = 0; n < INPUT_RUNS; n++) {
         uint i = n * GROUP + get_local_id(0), token = get_group_id(0) * TILE_TOKENS + i / 2;
