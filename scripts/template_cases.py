@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Writes tests/data/templates.json: what Python's jinja2, set up as in transformers, makes of small templates."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
@@ -49,15 +49,13 @@ class Generation(Extension):
         return caller()
 
 
-def tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
 def main() -> None:
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
-    jinja.filters["tojson"] = tojson
+    jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     jinja.globals.update(messages=MESSAGES, bos_token="<s>", eos_token="</s>", tools=None, add_generation_prompt=True)
-    listed = [f"{{% for value in [{line}] %}}{{{{ value }}}}|{{% endfor %}}" for line in EXPRESSIONS.strip().split("\n")]
+    listed = [
+        f"{{% for value in [{line}] %}}{{{{ value }}}}|{{% endfor %}}" for line in EXPRESSIONS.strip().split("\n")
+    ]
     cases = [(source, jinja.from_string(source).render()) for source in listed + TEMPLATES]
     out = Path(__file__).parent.parent / "tests/data/templates.json"
     out.write_text(json.dumps(cases, ensure_ascii=False, indent=0) + "\n", encoding="utf-8")

@@ -10,12 +10,13 @@ import json
 import random
 import tempfile
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
+
+import gguf
 
 Metadata = dict[str, Any]
 
@@ -27,7 +28,27 @@ tekken"""
 # llama.cpp only approximates these patterns: beyond ASCII it knows no capitals, and it cuts marks off their letters.
 APPROXIMATED = ("gpt-4o", "llama4", "kanana2", "tekken")
 PIECES = [
-    *("a", "b", "ab", "the", " the", "A", "B", "Ab", "s", "'s", "'S", "'ll", "'RE", "'", "中", "文", "א", "\u0301", "कि"),
+    *(
+        "a",
+        "b",
+        "ab",
+        "the",
+        " the",
+        "A",
+        "B",
+        "Ab",
+        "s",
+        "'s",
+        "'S",
+        "'ll",
+        "'RE",
+        "'",
+        "中",
+        "文",
+        "א",
+        "\u0301",
+        "कि",
+    ),
     *("é", "É", "ß"),
     *("1", "2", "12", "2021", "٣", "½", ".", ",", "!", "/", "$", "+", "`", "_", "<", "…", "€", "🦌", "▁", "\x01"),
     *(" ", " ", " ", "  ", "     ", "\n", "\n", "\n\n", "\r\n", "\t", "\xa0", "\u3000"),
@@ -85,7 +106,7 @@ def vocabulary(model: str, types: dict[str, int]) -> Metadata:
     return {"model": model, "tokens": list(types), "token_type": list(types.values()), "bos_token_id": 1}
 
 
-def normal(*groups: Any) -> dict[str, int]:
+def normal(*groups: Iterable[Iterable[str]]) -> dict[str, int]:
     return {"".join(token): NORMAL for group in groups for token in group}
 
 

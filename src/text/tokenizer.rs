@@ -60,14 +60,14 @@ impl Tokenizer {
         ensure!(!add_bos || bos.is_some(), "the tokenizer asks for a BOS but lacks tokenizer.ggml.bos_token_id");
         let add_space = sentencepiece && metadata.bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
 
-        // No key says that tokens strip; llama.cpp goes by the model's name.
+        // No key says that tokens strip, so the name of the model has to.
         let name = metadata.string("general.name")?.unwrap_or_default().to_lowercase();
-        let specials = Specials::new(&vocabulary, name.contains("phi-3") || name.contains("phi3"));
+        let specials = Specials::new(&vocabulary, ["phi-3", "phi3", "phi 3"].iter().any(|phi| name.contains(phi)));
         Ok(Tokenizer { vocabulary, specials, bos, eos, splitter, merges, ends, add_bos, add_space })
     }
 
     /// The size of the vocabulary.
-    #[expect(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
+    #[allow(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
     pub fn len(&self) -> usize {
         self.vocabulary.kinds.len()
     }

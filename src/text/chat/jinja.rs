@@ -82,7 +82,7 @@ impl Limits {
             fuel: 1_000_000 + 16 * turns * turns + 2 * bytes,
             output: (256 << 10) + 1024 * turns + 8 * bytes,
             memory: (256 << 20) + 64 * bytes,
-            cpu_time: Duration::from_micros(600_000 + 1000 * turns + bytes / 4),
+            cpu_time: Duration::from_micros(400_000 + 1000 * turns + bytes / 4),
         }
     }
 
