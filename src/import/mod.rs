@@ -4,6 +4,8 @@ mod choice;
 mod convert;
 mod hub;
 mod store;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Component, Path, PathBuf};
 
@@ -47,9 +49,9 @@ pub fn convert(source: &str, kind: Type, out: &Path, progress: &mut dyn Progress
 }
 
 /// What a repository has to offer.
-enum Offer {
+enum Offer<'a> {
     Gguf(PathBuf),
-    Checkpoint { folder: PathBuf, conversions: Conversions },
+    Checkpoint { folder: PathBuf, conversions: Conversions<'a> },
 }
 
 fn resolve_with(hub: &Hub, cache: &Path, spec: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
@@ -64,7 +66,7 @@ fn resolve_with(hub: &Hub, cache: &Path, spec: &str, progress: &mut dyn Progress
         if tag.is_some() && kind.is_none() || !choice::has_safetensors(&paths) {
             bail!(choice::lack(&paths, tag));
         }
-        let conversions = Conversions(snapshot.folder().to_owned());
+        let conversions = Conversions { folder: snapshot.folder().to_owned(), model: repository.model() };
         match conversions.find(kind) {
             Some(path) => Ok(Offer::Gguf(path)),
             None => Ok(Offer::Checkpoint { folder: fetch_checkpoint(snapshot)?, conversions }),
@@ -75,9 +77,7 @@ fn resolve_with(hub: &Hub, cache: &Path, spec: &str, progress: &mut dyn Progress
         Offer::Checkpoint { folder, conversions } => {
             let _held = repository.lock(progress)?;
             // Another process may have made it during the wait.
-            let made = conversions
-                .find(kind)
-                .map_or_else(|| conversions.make(&folder, repository.model(), kind, progress), Ok);
+            let made = conversions.find(kind).map_or_else(|| conversions.make(&folder, kind, progress), Ok);
             made.with_context(|| name.to_owned())
         }
     }
@@ -101,26 +101,31 @@ fn fetch_checkpoint(snapshot: &mut Snapshot) -> Result<PathBuf> {
 }
 
 /// The GGUFs made from one snapshot. They go on serving if the user deletes its safetensors.
-struct Conversions(PathBuf);
+struct Conversions<'a> {
+    folder: PathBuf,
+    model: &'a str,
+}
 
-impl Conversions {
-    const DEFAULT_TYPE_FILE: &str = "default-type";
+impl Conversions<'_> {
+    const DEFAULT_TYPE_FILE: &'static str = "default-type";
 
     fn path(&self, kind: Type) -> PathBuf {
-        self.0.join(format!("{kind}.gguf"))
+        self.folder.join(format!("{}-{kind}.gguf", self.model.to_ascii_lowercase()))
     }
 
     fn find(&self, kind: Option<Type>) -> Option<PathBuf> {
-        let default = || convertible(&std::fs::read_to_string(self.0.join(Self::DEFAULT_TYPE_FILE)).ok()?);
+        let default = || convertible(&std::fs::read_to_string(self.folder.join(Self::DEFAULT_TYPE_FILE)).ok()?);
         Some(self.path(kind.or_else(default)?)).filter(|path| path.is_file())
     }
 
-    fn make(&self, folder: &Path, name: &str, kind: Option<Type>, progress: &mut dyn Progress) -> Result<PathBuf> {
-        let checkpoint = Checkpoint::open(folder)?;
+    fn make(&self, source: &Path, kind: Option<Type>, progress: &mut dyn Progress) -> Result<PathBuf> {
+        let checkpoint = Checkpoint::open(source)?;
         let default = default_type(checkpoint.parameters());
-        system::write_atomically(&self.0.join(Self::DEFAULT_TYPE_FILE), false, |out| Ok(write!(out, "{default}")?))?;
+        system::write_atomically(&self.folder.join(Self::DEFAULT_TYPE_FILE), false, |out| {
+            Ok(write!(out, "{default}")?)
+        })?;
         let kind = kind.unwrap_or(default);
-        checkpoint.write(name, kind, &self.path(kind), progress)?;
+        checkpoint.write(self.model, kind, &self.path(kind), progress)?;
         Ok(self.path(kind))
     }
 }

@@ -16,3 +16,4 @@ pub use chat::{ChatTemplate, Message};
 pub use plain::{decode_file, printable};
 pub use stream::Utf8Stream;
 pub use tokenizer::Tokenizer;
+pub use vocabulary::ends_answer;

@@ -194,7 +194,7 @@ impl Vocabulary {
     }
 }
 
-fn ends_answer(text: &str) -> bool {
+pub fn ends_answer(text: &str) -> bool {
     text.ends_with('>') && END_TEXTS.contains(&text)
 }
 

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::config::{Config, read_json, read_text};
 use super::splitting::{self, SPACE};
 use crate::gguf::{self, Metadata, quoted};
+use crate::text;
 
 /// The numbers of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy)]
@@ -104,7 +105,12 @@ pub fn add(folder: &Path, config: &Config, generation: &Config, metadata: &mut M
         .iter()
         .find_map(|step| id_of(step["single"][0]["SpecialToken"]["id"].as_str()?));
     let first = |role| ids(role).first().copied();
-    let ends = ids("eos");
+    let mut ends = ids("eos");
+    // Those that every reader knows by their text need no key, and give way if the keys run out.
+    while let Some(known) = (1..ends.len()).rfind(|&at| ends.len() > 3 && text::ends_answer(&texts[ends[at] as usize]))
+    {
+        ends.remove(known);
+    }
     ensure!(ends.len() <= 3, "it has {} end tokens, and a GGUF holds three", ends.len());
     let others = [("bos", leading.or(first("bos"))), ("unknown", first("unk")), ("padding", first("pad"))];
     for (key, id) in
