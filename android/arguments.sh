@@ -42,7 +42,7 @@ add_model() {
 
 add_file() {
     local flag=$1 source=$2 target=files/${1//-/}-${2##*/}
-    if [[ $source == - ]] || ! is_on_host "$source"; then
+    if ! is_on_host "$source"; then
         add_words "$flag" "$source"
         return
     fi
@@ -63,28 +63,31 @@ host_pudu() {
     fi
 }
 
+# Takes a word and the next one, and sets `unknown` if they are not an option that matters here.
 add_option() {
-    local model
-    case $1 in
-        -m | --model) add_model "$2" ;;
-        -hf | --hf-repo)
+    local name=$1 model
+    # pudu takes its long flags with one dash or two.
+    [[ $name != --* ]] || name=${name#-}
+    case $name in
+        -m | -model) add_model "$2" ;;
+        -hf | -hfr | -hf-repo)
             model=$(host_pudu download "$2" </dev/null)
             add_model "$model"
             ;;
-        -f | --file | --prompts | --grammar-file | --chat-template-file | -jf | --json-schema-file | -sysf | --system-prompt-file)
-            add_file "$1" "$2"
+        -f | -file | -prompts | -grammar-file | -chat-template-file | -sysf | -system-prompt-file) add_file "$1" "$2" ;;
+        -j | -jf | -json-schema | -json-schema-file)
+            if [[ -e $2 ]]; then add_file "$1" "$2"; else add_words "$1" "$2"; fi
             ;;
-        -j | --json-schema) if [[ -f $2 ]]; then add_file "$1" "$2"; else add_words "$1" "$2"; fi ;;
-        --prompt-cache) add_words "$1" "files/cache-${2##*/}" ;;
-        -o | --output)
+        -prompt-cache) add_words "$1" "files/cache-${2##*/}" ;;
+        -o | -output | -outfile)
             output=$2
             add_words "$1" files/output
             ;;
         # Any text, even one that looks like a flag.
-        -p | --prompt | -sys | --system-prompt | -r | --reverse-prompt | --grammar) add_words "$1" "$2" ;;
+        -p | -prompt | -sys | -system-prompt | -r | -reverse-prompt | -grammar) add_words "$1" "$2" ;;
         *) unknown=true ;;
     esac
-    case $1 in -p | --prompt | -f | --file | --prompts) [[ $2 == - ]] || has_prompt=true ;; esac
+    case $name in -p | -prompt | -f | -file | -prompts) has_prompt=true ;; esac
 }
 
 # Builds pudu and brings the device up to date for these arguments.
