@@ -22,6 +22,7 @@ pub fn cache_dir() -> Result<PathBuf> {
 fn find(variable: impl Fn(&str) -> Option<OsString>) -> Result<PathBuf> {
     let variable = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     if let Some(folder) = variable("PUDU_CACHE") {
+        // It may be read-only, and still hold models.
         return prepare(&folder).with_context(|| format!("cannot use PUDU_CACHE={}", folder.display()));
     }
     // Each is a folder that has to be there already, and the cache's place in it.
@@ -38,7 +39,7 @@ fn find(variable: impl Fn(&str) -> Option<OsString>) -> Result<PathBuf> {
     for (base, name) in places {
         let Some(base) = base.filter(|base| base.is_absolute() && (base.is_dir() || name == "pudu")) else { continue };
         let folder = base.join(name);
-        match prepare(&folder).and_then(|real| check_private(&folder).map(|()| real)) {
+        match prepare(&folder).and_then(|real| check_own(&folder).map(|()| real)) {
             Ok(real) => return Ok(real),
             Err(fault) => faults.push(format!("{}: {fault}", folder.display())),
         }
@@ -46,15 +47,14 @@ fn find(variable: impl Fn(&str) -> Option<OsString>) -> Result<PathBuf> {
     bail!("found no cache folder ({}); set PUDU_CACHE to one", faults.join("; "))
 }
 
-/// Makes `folder`, proves that it takes files, and gives its real path.
+/// Makes `folder`, and gives its real path.
 fn prepare(folder: &Path) -> Result<PathBuf> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    tempfile::tempfile_in(folder)?;
     Ok(folder.canonicalize()?)
 }
 
-/// The cache holds GPU programs that pudu runs, so nobody else may have made it, fill it or swap it.
-fn check_private(folder: &Path) -> Result<()> {
+/// The cache has to take files. It holds GPU programs that pudu runs, so nobody else may own, fill or swap it.
+fn check_own(folder: &Path) -> Result<()> {
     let (entry, target, parent) = (fs::symlink_metadata(folder)?, fs::metadata(folder)?, folder.parent());
     ensure!(entry.uid() == user_id() && target.uid() == user_id(), "it belongs to another user");
     ensure!(target.mode() & 0o022 == 0, "other users can write to it");
@@ -62,6 +62,7 @@ fn check_private(folder: &Path) -> Result<()> {
     let trusted = [0, user_id()].contains(&parent.uid()) || cfg!(target_os = "android") && parent.uid() == ADB_USER;
     let sticky = parent.mode() & 0o1000 != 0;
     ensure!(trusted && (sticky || parent.mode() & 0o002 == 0), "other users can replace it");
+    tempfile::tempfile_in(folder)?;
     Ok(())
 }
 

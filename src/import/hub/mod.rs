@@ -24,13 +24,18 @@ pub struct Hub {
 }
 
 /// An entry of a repository's listing, as the hub gives it.
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+enum Entry {
+    File(RemoteFile),
+    #[serde(other)]
+    Other,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RemoteFile {
     pub path: String,
-    #[serde(default)]
     pub size: u64,
-    #[serde(rename = "type")]
-    kind: String,
     /// The Git hash: of the file, or of its pointer if it is a large one.
     oid: Option<String>,
     lfs: Option<LargeFile>,
@@ -67,9 +72,11 @@ impl Hub {
                     .map_err(|error| Passing::new(format!("the listing broke off: {error}")))?;
                 Ok((page, next))
             })?;
-            let page: Vec<RemoteFile> =
+            let page: Vec<Entry> =
                 serde_json::from_slice(&page).context("the server's answer is not a listing of files")?;
-            files.extend(page.into_iter().filter(|entry| entry.kind == "file"));
+            files.extend(
+                page.into_iter().filter_map(|entry| if let Entry::File(file) = entry { Some(file) } else { None }),
+            );
             let Some(next) = next else {
                 files.sort_by(|a, b| a.path.cmp(&b.path));
                 return Ok(files);

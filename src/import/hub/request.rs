@@ -90,6 +90,7 @@ impl Hub {
             }
             401 | 403 => anyhow!("{answer}: check the name; a private or gated model needs HF_TOKEN"),
             404 => anyhow!("{answer}: there is no such repository or file"),
+            416 => anyhow!("{answer}: the file is shorter than its listing says"),
             408 | 429 | 500.. => {
                 let wait = header(response, "retry-after").and_then(|seconds| seconds.parse().ok());
                 let when = wait.map_or("later".into(), |seconds| format!("in {seconds} s"));

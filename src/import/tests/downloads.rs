@@ -194,6 +194,7 @@ fn refusals_name_the_cause_and_only_passing_ones_are_retried() {
     for (status, header, phrase, tries) in [
         (401, "", "needs HF_TOKEN", 1),
         (404, "", "no such repository", 1),
+        (416, "", "shorter than its listing", 1),
         (429, "", "429 Too Many Requests", 5),
         (429, "retry-after: 300", "in 300 s", 1),
         (302, "location: again", "redirects more than", 10),
