@@ -1,5 +1,6 @@
 //! What a device offers the scheduler: a stage that runs some contiguous layers.
 
+pub mod cpu;
 pub mod opencl;
 
 use std::ops::Range;

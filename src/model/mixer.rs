@@ -130,14 +130,23 @@ impl Mixer {
         }
     }
 
-    pub(super) fn linears(&self) -> Vec<&Linear> {
+    /// The projections of the mixer's input, and how many of the four places they fill.
+    pub fn inputs(&self) -> ([&Linear; 4], usize) {
         match self {
-            Mixer::Attention(Attention { query, output, source: KeyValueSource::Own(own), .. }) => {
-                vec![query, &own.key, &own.value, output]
+            Mixer::Attention(Attention { query, source: KeyValueSource::Own(own), .. }) => {
+                ([query, &own.key, &own.value, query], 3)
             }
-            Mixer::Attention(attention) => vec![&attention.query, &attention.output],
-            Mixer::ShortConv(conv) => vec![&conv.input, &conv.output],
-            Mixer::DeltaNet(net) => vec![&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output],
+            Mixer::Attention(attention) => ([&attention.query; 4], 1),
+            Mixer::ShortConv(conv) => ([&conv.input; 4], 1),
+            Mixer::DeltaNet(net) => ([&net.qkv, &net.gate, &net.alpha, &net.beta], 4),
+        }
+    }
+
+    pub fn output(&self) -> &Linear {
+        match self {
+            Mixer::Attention(Attention { output, .. })
+            | Mixer::ShortConv(ShortConv { output, .. })
+            | Mixer::DeltaNet(DeltaNet { output, .. }) => output,
         }
     }
 }

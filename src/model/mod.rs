@@ -116,7 +116,9 @@ impl Model {
 impl Layer {
     /// Every projection of the layer.
     pub fn linears(&self) -> Vec<&Linear> {
-        let mut all = self.mixer.linears();
+        let (inputs, count) = self.mixer.inputs();
+        let mut all = inputs[..count].to_vec();
+        all.push(self.mixer.output());
         all.extend(&self.ffn.gate);
         all.extend([&self.ffn.up, &self.ffn.down]);
         all.extend(self.per_layer.iter().flat_map(|block| [&block.gate, &block.projection]));

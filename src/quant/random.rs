@@ -5,12 +5,9 @@ use half::{bf16, f16};
 use super::Type;
 
 impl Type {
-    /// `weights` values, whole blocks of them, of magnitude near 1 and with every code in use.
-    pub fn random(self, weights: usize, rng: &mut fastrand::Rng) -> Vec<u8> {
-        let mut bytes = vec![0; weights / self.block_len() * self.block_bytes()];
-        rng.fill(&mut bytes);
-        // Where a block keeps its floats, and the largest integer that they multiply.
-        let (floats, range): (&[usize], f32) = match self {
+    /// Where a block keeps its floats, and the largest integer that they multiply.
+    pub fn floats(self) -> (&'static [usize], f32) {
+        match self {
             Type::F32 | Type::F16 | Type::BF16 => (&[0], 1.0),
             Type::Q4_0 => (&[0], 8.0),
             Type::Q5_0 => (&[0], 16.0),
@@ -21,7 +18,14 @@ impl Type {
             Type::Q4_K | Type::Q5_K => (&[0, 2], 1024.0),
             Type::Q6_K => (&[208], 4096.0),
             Type::IQ4_XS => (&[0], 4096.0),
-        };
+        }
+    }
+
+    /// `weights` values, whole blocks of them, of magnitude near 1 and with every code in use.
+    pub fn random(self, weights: usize, rng: &mut fastrand::Rng) -> Vec<u8> {
+        let mut bytes = vec![0; weights / self.block_len() * self.block_bytes()];
+        rng.fill(&mut bytes);
+        let (floats, range) = self.floats();
         for block in bytes.chunks_exact_mut(self.block_bytes()) {
             for &at in floats {
                 let value = (rng.f32() * 2.0 - 1.0) / range;

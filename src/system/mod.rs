@@ -1,5 +1,6 @@
 //! What pudu asks of the operating system: a cache folder, safe writes, and how much memory is free.
 
+pub mod affinity;
 mod atomic;
 mod cache;
 mod calls;

@@ -1,0 +1,251 @@
+//! Holds every kernel of every instruction set against plain scalar arithmetic, on random shapes.
+
+use bytemuck::Zeroable;
+use fastrand::Rng;
+use half::f16;
+
+use super::cache::padded;
+use super::kernel::{
+    BAND, BLOCK, Curve, DeltaStep, HeadCache, Input, Isa, KEY_TILE, Kernels, MAX_QUERIES, MAX_TILE, Quantised, Scratch,
+};
+use crate::backend::Verdict;
+use crate::model::{Matrix, Norm};
+use crate::quant::{GROUP, Type};
+
+/// Float kernels may differ from the f64 reference by rounding alone.
+const ROUNDING: f32 = 2e-5;
+/// Half a step of an int8 activation is 0.4% of its group's largest value.
+const QUANTISING: f32 = 0.02;
+
+type Outcome = Result<f32, String>;
+type Case = fn(&dyn Kernels, &mut Rng) -> Outcome;
+
+pub fn check() -> Vec<Verdict> {
+    check_seeded(0)
+}
+
+fn check_seeded(seed: u64) -> Vec<Verdict> {
+    let cases: [(&str, Case); 6] = [
+        ("attention", attention),
+        ("norm", norm),
+        ("activation", activation),
+        ("f16", narrow),
+        ("delta_net", delta),
+        ("argmax", argmax),
+    ];
+    let (mut rng, mut verdicts) = (Rng::with_seed(seed), Vec::new());
+    for isa in Isa::available() {
+        let mut record = |kernel: String, outcome| {
+            verdicts.push(Verdict { backend: "cpu".into(), kernel, variant: isa.to_string(), outcome });
+        };
+        for &kind in Type::ALL {
+            record(format!("matmul {kind}"), product(isa.kernels(), kind, &mut rng));
+        }
+        for (name, case) in cases {
+            record(name.into(), (0..4).try_fold(0.0, |worst, _| Ok(case(isa.kernels(), &mut rng)?.max(worst))));
+        }
+    }
+    verdicts
+}
+
+fn random(rng: &mut Rng, len: usize, range: f32) -> Vec<f32> {
+    (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * range).collect()
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn compare(got: &[f32], want: &[f64], limit: f32) -> Outcome {
+    let distance: f64 = got.iter().zip(want).map(|(&got, want)| (f64::from(got) - want).powi(2)).sum();
+    let error = (distance / want.iter().map(|want| want * want).sum::<f64>()).sqrt() as f32;
+    if error <= limit { Ok(error) } else { Err(format!("relative error {error:.1e}, allowed {limit:.0e}")) }
+}
+
+/// A row of `matrix · x` for each row `x` of `floats`.
+fn multiply(kernels: &dyn Kernels, matrix: &Matrix, floats: &[f32]) -> Result<Vec<f32>, String> {
+    let (rows, columns, tokens) = (matrix.rows(), matrix.columns(), floats.len() / matrix.columns());
+    let (tile, groups) = (kernels.tile(tokens), columns / GROUP);
+    let mut quantised = vec![Quantised::zeroed(); tokens.next_multiple_of(tile) * groups];
+    if !matrix.kind().is_float() {
+        for (values, out) in floats.chunks(tile * columns).zip(quantised.chunks_mut(tile * groups)) {
+            kernels.quantise(values, tokens, out);
+        }
+    }
+    let mut scratch = Scratch::new(matrix.row_bytes()).map_err(|error| error.to_string())?;
+    let (mut sums, mut out) = (vec![[f32::NAN; BAND]; tokens + MAX_TILE], vec![0.0; tokens * rows]);
+    for band in 0..rows.div_ceil(BAND) {
+        kernels.product(matrix, band, Input { tokens, floats, quantised: &quantised }, &mut scratch, &mut sums);
+        for (out, sums) in out.chunks_mut(rows).zip(&sums) {
+            out[band * BAND..].iter_mut().zip(sums).for_each(|(out, sum)| *out = *sum);
+        }
+    }
+    Ok(out)
+}
+
+/// Beside being close, a product must not depend on its batch, and if quantised must have the scalar code's bits.
+fn product(kernels: &dyn Kernels, kind: Type, rng: &mut Rng) -> Outcome {
+    let (rows, tokens) = (rng.usize(BAND + 1..2 * BAND), rng.usize(7..14));
+    let columns = rng.usize(1025..1300).next_multiple_of(kind.block_len());
+    let (matrix, mut x) = (Matrix::random(kind, rows, columns, rng), random(rng, tokens * columns, 5000.0));
+    // Equal activations give the largest integer sums, and zeros have no scale.
+    x[..GROUP].fill(5000.0);
+    x[GROUP..2 * GROUP].fill(0.0);
+    let got = multiply(kernels, &matrix, &x)?;
+    for few in 1..=5 {
+        if multiply(kernels, &matrix, &x[..few * columns])? != got[..few * rows] {
+            return Err(format!("{few} tokens give other bits than {tokens}"));
+        }
+    }
+    if !kind.is_float() && got != multiply(Isa::available()[0].kernels(), &matrix, &x)? {
+        return Err("other bits than the scalar kernel".into());
+    }
+    let mut weights = vec![0.0; rows * columns];
+    kind.decode(matrix.data(), &mut weights);
+    let want: Vec<_> = x.chunks(columns).flat_map(|x| weights.chunks(columns).map(|row| dot(row, x))).collect();
+    compare(&got, &want, if kind.is_float() { ROUNDING } else { QUANTISING })
+}
+
+fn attention(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
+    let (size, capacity, count) = (padded(rng.usize(1..100)), 3 * BLOCK, rng.usize(1..=MAX_QUERIES));
+    let (first, window) = (rng.usize(0..400), rng.usize(1..capacity - MAX_QUERIES));
+    let visible: Vec<_> = (first + 1..).take(count).map(|end| end.saturating_sub(window)..end).collect();
+    let [keys, values] =
+        [0; 2].map(|_| random(rng, capacity * size, 1.0).into_iter().map(f16::from_f32).collect::<Vec<_>>());
+    let (cache, queries) = (HeadCache { keys: &keys, values: &values, size }, random(rng, count * size, 2.0));
+    let (mut got, mut alone, mut want) = (vec![0.0; count * size], vec![0.0; size], Vec::new());
+    kernels.attend(cache, &queries, &visible, &mut got);
+    for ((query, visible), got) in queries.chunks(size).zip(visible).zip(got.chunks(size)) {
+        kernels.attend(cache, query, std::slice::from_ref(&visible), &mut alone);
+        if alone != got {
+            return Err("a query alone gives other bits than in a batch".into());
+        }
+        let key = |slot: usize, i: usize| keys[(slot / KEY_TILE * size + i) * KEY_TILE + slot % KEY_TILE].to_f64();
+        let score = |slot| (0..size).map(|i| f64::from(query[i]) * key(slot, i)).sum::<f64>();
+        let weights: Vec<_> = visible.map(|position| (position % capacity, score(position % capacity).exp())).collect();
+        let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+        want.extend(
+            (0..size)
+                .map(|i| weights.iter().map(|(slot, w)| w * values[slot * size + i].to_f64()).sum::<f64>() / total),
+        );
+    }
+    compare(&got, &want, ROUNDING)
+}
+
+fn norm(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
+    let (len, centred) = (rng.usize(8..300), rng.bool());
+    let (mut values, bias) = (random(rng, len, 1e5), random(rng, len, 1.0));
+    let norm = Norm { centred, weight: random(rng, len, 2.0), bias: Some(bias.clone()), epsilon: 1e-5 };
+    let mean = if centred { dot(&values, &vec![1.0; len]) / len as f64 } else { 0.0 };
+    let deviation = (dot(&values, &values) / len as f64 - mean * mean).sqrt();
+    let term = |i: usize| (f64::from(values[i]) - mean) / deviation * f64::from(norm.weight[i]) + f64::from(bias[i]);
+    let want: Vec<_> = (0..len).map(term).collect();
+    kernels.normalise(&norm, &mut values);
+    compare(&values, &want, ROUNDING)
+}
+
+fn activation(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
+    let curves: [(Curve, fn(f64) -> f64); 4] = [
+        (Curve::Silu, |x| x / (1.0 + (-x).exp())),
+        (Curve::Gelu, |x| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x * x * x)).tanh())),
+        (Curve::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
+        (Curve::SoftCap(30.0), |x| 30.0 * (x / 30.0).tanh()),
+    ];
+    let mut worst = 0f32;
+    for (range, (curve, exact)) in [3.0, 5000.0].into_iter().flat_map(|range| curves.map(|curve| (range, curve))) {
+        let len = rng.usize(30..100);
+        let mut values = random(rng, len, range);
+        let want: Vec<_> = values.iter().map(|&x| exact(x.into())).collect();
+        kernels.activate(curve, &mut values);
+        worst = worst.max(compare(&values, &want, ROUNDING)?);
+    }
+    Ok(worst)
+}
+
+fn narrow(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
+    let mut halves = vec![f16::ZERO; rng.usize(1..100)];
+    let values = random(rng, halves.len(), 80_000.0);
+    kernels.narrow(&values, &mut halves);
+    let want: Vec<_> = values.iter().map(|x| f16::from_f32(x.clamp(-65504.0, 65504.0)).to_f64()).collect();
+    compare(&halves.iter().map(|half| half.to_f32()).collect::<Vec<_>>(), &want, 0.0)
+}
+
+fn delta(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
+    let (size, decay, beta) = (rng.usize(4..80), rng.f32(), rng.f32());
+    let ([query, key, value], mut state) = ([0; 3].map(|_| random(rng, size, 1.0)), random(rng, size * size, 1.0));
+    let mut want: Vec<_> = state.iter().map(|&x| f64::from(x * decay)).collect();
+    let read = |state: &[f64], with: &[f32], j: usize| {
+        (0..size).map(|i| f64::from(with[i]) * state[i * size + j]).sum::<f64>()
+    };
+    for j in 0..size {
+        let change = (f64::from(value[j]) - read(&want, &key, j)) * f64::from(beta);
+        (0..size).for_each(|i| want[i * size + j] += f64::from(key[i]) * change);
+    }
+    let (result, mut got): (Vec<_>, _) = ((0..size).map(|j| read(&want, &query, j)).collect(), vec![0.0; size]);
+    kernels.delta_step(&DeltaStep { query: &query, key: &key, value: &value, decay, beta }, &mut state, &mut got);
+    Ok(compare(&state, &want, ROUNDING)?.max(compare(&got, &result, ROUNDING)?))
+}
+
+fn argmax(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
+    // Whole numbers, so that there are ties.
+    let mut values: Vec<_> = (0..rng.usize(1..2000)).map(|_| rng.i32(-300..-1) as f32).collect();
+    let largest = values.iter().copied().fold(f32::MIN, f32::max);
+    let found = kernels.argmax(&values) == values.iter().position(|&value| value == largest);
+    let spoilt = rng.usize(..values.len());
+    values[spoilt] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY][rng.usize(..3)];
+    if found && kernels.argmax(&values).is_none() { Ok(0.0) } else { Err("the wrong index".into()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kernel_passes_on_random_shapes() {
+        for (seed, verdict) in
+            (0..3).flat_map(|seed| check_seeded(seed).into_iter().map(move |verdict| (seed, verdict)))
+        {
+            assert!(
+                verdict.outcome.is_ok(),
+                "{} on {}, seed {seed}: {:?}",
+                verdict.kernel,
+                verdict.variant,
+                verdict.outcome
+            );
+        }
+    }
+
+    #[test]
+    fn the_largest_codes_do_not_overflow() {
+        for (&kind, fill) in Type::ALL
+            .iter()
+            .filter(|kind| !kind.is_float())
+            .flat_map(|kind| [0xff, 0x80, 0x7f, 0].map(|fill| (kind, fill)))
+        {
+            let mut bytes = vec![fill; kind.bytes_for(256).unwrap()];
+            for block in bytes.chunks_mut(kind.block_bytes()) {
+                kind.floats().0.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&f16::ONE.to_le_bytes()));
+            }
+            let matrix = Matrix::new(kind, 1, 256, bytes.into()).unwrap();
+            for (value, tokens) in [(1.0, 1), (-1.0, 2), (1.0, 5), (-1.0, 5)] {
+                let results: Vec<_> = Isa::available()
+                    .iter()
+                    .map(|isa| multiply(isa.kernels(), &matrix, &vec![value; 256 * tokens]))
+                    .collect();
+                assert!(
+                    results.iter().all(|result| *result == results[0]),
+                    "{kind} filled with {fill:#x}: {results:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_nan_activation_reaches_the_result() {
+        let (matrix, mut x) = (Matrix::random(Type::Q4_0, 3, 64, &mut Rng::with_seed(0)), [1.0; 64]);
+        x[40] = f32::NAN;
+        for isa in Isa::available() {
+            assert!(multiply(isa.kernels(), &matrix, &x).unwrap().iter().all(|sum| sum.is_nan()), "{isa}");
+        }
+    }
+}

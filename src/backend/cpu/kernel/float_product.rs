@@ -1,0 +1,117 @@
+//! A band of F32, F16 or BF16 rows times f32 activations.
+//!
+//! Lanes run along the row and are summed after every `STRETCH` columns, whatever the tile, so a
+//! token's result does not depend on its batch.
+
+use std::ops::Range;
+
+use super::product::Sums;
+use super::simd::{Floats, array};
+use crate::quant::Type;
+
+/// Columns at a time: a tile of activations stays in the first-level cache.
+const STRETCH: usize = 768;
+const TOKENS: usize = 6;
+
+/// `weights` holds up to a band of rows, and `activations` a row for each token.
+pub fn run<S: Floats>(s: S, kind: Type, columns: usize, weights: &[u8], activations: &[f32], out: &mut [Sums]) {
+    match kind {
+        Type::F32 => run_as::<S, { Type::F32 as u32 }>(s, columns, weights, activations, out),
+        Type::F16 => run_as::<S, { Type::F16 as u32 }>(s, columns, weights, activations, out),
+        Type::BF16 => run_as::<S, { Type::BF16 as u32 }>(s, columns, weights, activations, out),
+        _ => unreachable!("{kind} is quantised"),
+    }
+}
+
+#[rustfmt::skip]
+fn run_as<S: Floats, const KIND: u32>(s: S, columns: usize, weights: &[u8], activations: &[f32], out: &mut [Sums]) {
+    for (x, out) in activations.chunks(TOKENS * columns).zip(out.chunks_mut(TOKENS)) {
+        let band = Band::<KIND> { columns, weights, activations: x };
+        match x.len() / columns {
+            1 => s.enter(#[inline(always)] || band.multiply::<S, 4, 1>(s, out)),
+            2 | 3 => s.enter(#[inline(always)] || band.multiply::<S, 4, 3>(s, out)),
+            _ if const { S::REGISTERS == 32 } => s.enter(#[inline(always)] || band.multiply::<S, 4, TOKENS>(s, out)),
+            _ => s.enter(#[inline(always)] || band.multiply::<S, 2, TOKENS>(s, out)),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Band<'a, const KIND: u32> {
+    columns: usize,
+    weights: &'a [u8],
+    activations: &'a [f32],
+}
+
+impl<const KIND: u32> Band<'_, KIND> {
+    const BYTES: usize = if KIND == Type::F32 as u32 { 4 } else { 2 };
+
+    #[inline(always)]
+    fn multiply<S: Floats, const R: usize, const T: usize>(self, s: S, out: &mut [Sums]) {
+        let (rows, tokens) = (self.weights.len() / Self::BYTES / self.columns, self.activations.len() / self.columns);
+        let (stretches, tiles) = (self.columns.div_ceil(STRETCH), rows.div_ceil(R));
+        out[..tokens].fill([0.0; _]);
+        for step in 0..stretches * tiles {
+            // One token streams the weights in address order; more keep their activations in the cache.
+            let (tile, stretch) =
+                if T == 1 { (step / stretches, step % stretches) } else { (step % tiles, step / tiles) };
+            let range = stretch * STRETCH..self.columns.min((stretch + 1) * STRETCH);
+            // Tiles that stick out repeat the last row or token.
+            let w = array!(r in R => &self.weights[(tile * R + r).min(rows - 1) * self.columns * Self::BYTES..][..self.columns * Self::BYTES]);
+            let x = array!(t in T => &self.activations[t.min(tokens - 1) * self.columns..][..self.columns]);
+            let sums = Self::tile(s, w, x, range);
+            for (out, sums) in out[..tokens].iter_mut().zip(sums) {
+                for (out, sum) in out[tile * R..][..R].iter_mut().zip(sums) {
+                    *out += sum;
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn tile<S: Floats, const R: usize, const T: usize>(
+        s: S,
+        w: [&[u8]; R],
+        x: [&[f32]; T],
+        range: Range<usize>,
+    ) -> [[f32; R]; T] {
+        let mut lanes = [[s.splat(0.0); R]; T];
+        let whole = range.end - range.len() % S::LANES;
+        for at in (range.start..whole).step_by(S::LANES) {
+            let weights = array!(r in R => {
+                let from = w[r].as_ptr().wrapping_add(at * Self::BYTES);
+                if T == 1 {
+                    s.prefetch(from.wrapping_add(R * w[0].len()));
+                }
+                // SAFETY: the range lies within every row, and a whole vector is left of it.
+                unsafe {
+                    match KIND {
+                        _ if KIND == Type::F32 as u32 => s.load(from.cast()),
+                        _ if KIND == Type::F16 as u32 => s.load_f16(from.cast()),
+                        _ => s.load_bf16(from.cast()),
+                    }
+                }
+            });
+            for t in 0..T {
+                // SAFETY: as for the weights.
+                let x = unsafe { s.load(x[t].as_ptr().add(at)) };
+                for r in 0..R {
+                    lanes[t][r] = s.fma(weights[r], x, lanes[t][r]);
+                }
+            }
+        }
+        let mut sums = array!(t in T => array!(r in R => s.sum(lanes[t][r])));
+        for at in whole..range.end {
+            for r in 0..R {
+                let mut weight = [0.0];
+                Type::from_id(KIND)
+                    .expect("a float type")
+                    .decode(&w[r][at * Self::BYTES..][..Self::BYTES], &mut weight);
+                for t in 0..T {
+                    sums[t][r] += weight[0] * x[t][at];
+                }
+            }
+        }
+        sums
+    }
+}

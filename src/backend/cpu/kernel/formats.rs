@@ -1,0 +1,297 @@
+//! How each block format becomes codes, scales and minimums, for a vector of rows at a time.
+//! `quant::blocks` has the same layouts in scalar form.
+
+use super::simd::{Integers, array, unroll};
+use crate::quant::{IQ4_VALUES, Type};
+
+/// What the arithmetic needs to know of a format.
+#[derive(Clone, Copy)]
+pub struct Coding {
+    /// Scales in a group of 32 weights: 1 or 2.
+    pub spans: usize,
+    /// Bits in a code.
+    pub bits: usize,
+    /// A weight is `scale * (code - offset) + minimum`.
+    pub offset: u8,
+    pub minimums: bool,
+}
+
+impl Coding {
+    const fn centred(bits: usize, spans: usize) -> Coding {
+        Coding { spans, bits, offset: 1 << (bits - 1), minimums: false }
+    }
+
+    const fn with_minimums(bits: usize, spans: usize) -> Coding {
+        Coding { spans, bits, offset: 0, minimums: true }
+    }
+
+    /// The words of four codes that make up one span.
+    #[inline(always)]
+    pub fn words(self, span: usize) -> std::ops::Range<usize> {
+        span * 8 / self.spans..(span + 1) * 8 / self.spans
+    }
+}
+
+/// One group of `LANES` rows. Scales and minimums have a lane for each row and an entry for each span.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Unpacked<S: Integers> {
+    pub codes: [S::I; 8],
+    pub scales: [S::F; 2],
+    pub minimums: [S::F; 2],
+}
+
+/// The same block of `LANES` consecutive rows.
+#[derive(Clone, Copy)]
+pub struct Blocks<S> {
+    s: S,
+    first: *const u8,
+    stride: usize,
+    transposed: bool,
+}
+
+impl<S: Integers> Blocks<S> {
+    /// Codes come out with a word of every row in each vector if `transposed`, else as `load_rows` gives them.
+    ///
+    /// # Safety
+    /// `first` and each of the next `LANES - 1` multiples of `stride` must start a whole block of the format read.
+    #[inline(always)]
+    pub unsafe fn new(s: S, first: *const u8, stride: usize, transposed: bool) -> Self {
+        Blocks { s, first, stride, transposed }
+    }
+
+    #[inline(always)]
+    fn load(self, at: usize, transposed: bool) -> [S::I; 4] {
+        // SAFETY: the formats below read only within their block, which `new` was promised.
+        let rows = unsafe { self.s.load_rows(self.first.add(at), self.stride) };
+        if transposed { self.s.transpose(rows) } else { rows }
+    }
+
+    /// 16 bytes of packed scales.
+    #[inline(always)]
+    fn words(self, at: usize) -> [S::I; 4] {
+        self.load(at, true)
+    }
+
+    #[inline(always)]
+    fn bytes32(self, at: usize) -> [S::I; 8] {
+        let halves = [self.load(at, self.transposed), self.load(at + 16, self.transposed)];
+        array!(j in 8 => halves[j / 4][j % 4])
+    }
+
+    /// The 32 codes of 16 bytes: the low nibbles, then the high ones.
+    #[inline(always)]
+    fn nibbles(self, at: usize) -> [S::I; 8] {
+        let bytes = self.load(at, self.transposed);
+        array!(j in 8 => self.s.field(bytes[j % 4], j / 4 * 4, 4))
+    }
+
+    #[inline(always)]
+    fn half(self, at: usize) -> S::F {
+        // SAFETY: as in `load`.
+        unsafe { self.s.gather_f16(self.first.add(at), self.stride) }
+    }
+}
+
+pub trait Format {
+    const KIND: Type;
+    const CODING: Coding;
+    /// Whether `unpack` also works on blocks that are not transposed.
+    #[cfg(target_arch = "aarch64")]
+    const ANY_ORDER: bool = !matches!(Self::KIND, Type::Q5_0 | Type::Q5_1);
+
+    /// Calls `emit` with each group of the block in turn.
+    fn unpack<S: Integers>(s: S, blocks: Blocks<S>, emit: impl FnMut(usize, Unpacked<S>));
+
+    /// Formats of whole signed bytes carry an offset only where the instructions need unsigned codes.
+    #[inline(always)]
+    fn coding<S: Integers>() -> Coding {
+        if Self::CODING.bits == 8 && !S::UNSIGNED { Coding { offset: 0, ..Self::CODING } } else { Self::CODING }
+    }
+}
+
+macro_rules! formats {
+    ($($name:ident: $coding:expr, |$s:ident, $blocks:ident, $emit:ident| $body:block)*) => {
+        $(
+            #[allow(non_camel_case_types)]
+            struct $name;
+
+            impl Format for $name {
+                const KIND: Type = Type::$name;
+                const CODING: Coding = $coding;
+
+                #[inline(always)]
+                fn unpack<S: Integers>($s: S, $blocks: Blocks<S>, mut $emit: impl FnMut(usize, Unpacked<S>)) $body
+            }
+        )*
+
+        /// Calls `visitor` with the format of `kind`.
+        pub fn visit(kind: Type, visitor: impl Visitor) {
+            match kind {
+                $(Type::$name => visitor.visit::<$name>(),)*
+                Type::F32 | Type::F16 | Type::BF16 => unreachable!("floats have no blocks"),
+            }
+        }
+    };
+}
+
+pub trait Visitor {
+    fn visit<W: Format>(self);
+}
+
+formats! {
+    Q4_0: Coding::centred(4, 1), |s, b, emit| {
+        emit(0, group(b.nibbles(2), b.half(0), s.splat(0.0)));
+    }
+
+    Q4_1: Coding::with_minimums(4, 1), |_s, b, emit| {
+        emit(0, group(b.nibbles(4), b.half(0), b.half(2)));
+    }
+
+    Q5_0: Coding::centred(5, 1), |s, b, emit| {
+        emit(0, group(five_bits(s, b, 2), b.half(0), s.splat(0.0)));
+    }
+
+    Q5_1: Coding::with_minimums(5, 1), |s, b, emit| {
+        emit(0, group(five_bits(s, b, 4), b.half(0), b.half(2)));
+    }
+
+    Q8_0: Coding::centred(8, 1), |s, b, emit| {
+        let (codes, offset) = (b.bytes32(2), s.splat_byte(Self::coding::<S>().offset));
+        emit(0, group(array!(j in 8 => s.add_bytes(codes[j], offset)), b.half(0), s.splat(0.0)));
+    }
+
+    IQ4_NL: Coding::centred(8, 1), |s, b, emit| {
+        emit(0, group(non_linear(s, b.nibbles(2)), b.half(0), s.splat(0.0)));
+    }
+
+    IQ4_XS: Coding::centred(8, 1), |s, b, emit| {
+        let (d, [high, low, ..]) = (b.half(0), b.words(0));
+        for g in 0..8 {
+            let scale = s.join(s.shift_right(low, 4 * g), 0, 4, s.field(s.shift_right(high, 16 + 2 * g), 0, 2));
+            let scale = s.byte_to_float(s.add_bytes(scale, s.splat_byte(-32i8 as u8)), 0);
+            emit(g, group(non_linear(s, b.nibbles(8 + 16 * g)), s.mul(d, scale), s.splat(0.0)));
+        }
+    }
+
+    Q2_K: Coding::with_minimums(2, 2), |s, b, emit| {
+        let (d, min, packed) = (b.half(80), s.mul(b.half(82), s.splat(-1.0)), b.words(0));
+        for half in 0..2 {
+            let bytes = b.bytes32(16 + 32 * half);
+            unroll!(part in [0, 1, 2, 3] {
+                let g = 4 * half + part;
+                emit(g, Unpacked {
+                    codes: array!(j in 8 => s.field(bytes[j], 2 * part, 2)),
+                    scales: span_scales(s, d, s.field(packed[g / 2], 0, 4), g),
+                    minimums: span_scales(s, min, s.field(packed[g / 2], 4, 4), g),
+                });
+            });
+        }
+    }
+
+    Q3_K: Coding::centred(3, 2), |s, b, emit| {
+        let (d, packed, high) = (b.half(108), b.words(92), b.bytes32(0));
+        let scales = array!(w in 4 => {
+            let scales = s.join(packed[1 + w % 2], w / 2 * 4, 4, s.field(packed[3], 2 * w, 2));
+            s.add_bytes(scales, s.splat_byte(-32i8 as u8))
+        });
+        for half in 0..2 {
+            let low = b.bytes32(32 + 32 * half);
+            unroll!(part in [0, 1, 2, 3] {
+                let g = 4 * half + part;
+                let codes = array!(j in 8 => s.join(low[j], 2 * part, 2, s.field(high[j], g, 1)));
+                emit(g, Unpacked { codes, scales: span_scales(s, d, scales[g / 2], g), minimums: [d; 2] });
+            });
+        }
+    }
+
+    Q4_K: Coding::with_minimums(4, 1), |s, b, emit| {
+        let header = SixBitScales::new(s, b);
+        for pair in 0..4 {
+            let bytes = b.bytes32(16 + 32 * pair);
+            unroll!(part in [0, 1] {
+                let g = 2 * pair + part;
+                emit(g, header.group(s, g, array!(j in 8 => s.field(bytes[j], 4 * part, 4))));
+            });
+        }
+    }
+
+    Q5_K: Coding::with_minimums(5, 1), |s, b, emit| {
+        let (header, high) = (SixBitScales::new(s, b), b.bytes32(16));
+        for pair in 0..4 {
+            let low = b.bytes32(48 + 32 * pair);
+            unroll!(part in [0, 1] {
+                let g = 2 * pair + part;
+                emit(g, header.group(s, g, array!(j in 8 => s.join(low[j], 4 * part, 4, s.field(high[j], g, 1)))));
+            });
+        }
+    }
+
+    Q6_K: Coding::centred(6, 2), |s, b, emit| {
+        let (d, scales) = (b.half(208), b.words(192));
+        for half in 0..2 {
+            let (low, high) = ([b.bytes32(64 * half), b.bytes32(64 * half + 32)], b.bytes32(128 + 32 * half));
+            unroll!(part in [0, 1, 2, 3] {
+                let g = 4 * half + part;
+                let codes = array!(j in 8 => s.join(low[part % 2][j], part / 2 * 4, 4, s.field(high[j], 2 * part, 2)));
+                emit(g, Unpacked { codes, scales: span_scales(s, d, scales[g / 2], g), minimums: [d; 2] });
+            });
+        }
+    }
+}
+
+/// A group of one span.
+#[inline(always)]
+fn group<S: Integers>(codes: [S::I; 8], scale: S::F, minimum: S::F) -> Unpacked<S> {
+    Unpacked { codes, scales: [scale; 2], minimums: [minimum; 2] }
+}
+
+/// The two scales of group `g`, from the word that holds those of two groups.
+#[inline(always)]
+fn span_scales<S: Integers>(s: S, d: S::F, word: S::I, g: usize) -> [S::F; 2] {
+    array!(span in 2 => s.mul(d, s.byte_to_float(word, g % 2 * 2 + span)))
+}
+
+/// A word of fifth bits at `at`, then nibbles.
+#[inline(always)]
+fn five_bits<S: Integers>(s: S, b: Blocks<S>, at: usize) -> [S::I; 8] {
+    let (high, low) = (b.words(at)[0], b.nibbles(at + 4));
+    array!(j in 8 => {
+        // The product puts one of the four bits at bit 4 of each byte.
+        let spread = s.mul_words(s.and(s.shift_right(high, 4 * j), s.splat_word(15)), s.splat_word(0x0204_0810));
+        s.or(low[j], s.and(spread, s.splat_byte(16)))
+    })
+}
+
+#[inline(always)]
+fn non_linear<S: Integers>(s: S, indices: [S::I; 8]) -> [S::I; 8] {
+    let table = array!(i in 16 => (IQ4_VALUES[i] as u8).wrapping_add(IQ4_NL::coding::<S>().offset));
+    array!(j in 8 => s.look_up(table, indices[j]))
+}
+
+/// The header that Q4_K and Q5_K share.
+struct SixBitScales<S: Integers> {
+    d: S::F,
+    min: S::F,
+    scales: [S::I; 2],
+    minimums: [S::I; 2],
+}
+
+impl<S: Integers> SixBitScales<S> {
+    #[inline(always)]
+    fn new(s: S, b: Blocks<S>) -> Self {
+        let [_, scales, minimums, rest] = b.words(0);
+        SixBitScales {
+            d: b.half(0),
+            min: s.mul(b.half(2), s.splat(-1.0)),
+            scales: [s.field(scales, 0, 6), s.join(rest, 0, 4, s.field(scales, 6, 2))],
+            minimums: [s.field(minimums, 0, 6), s.join(rest, 4, 4, s.field(minimums, 6, 2))],
+        }
+    }
+
+    #[inline(always)]
+    fn group(&self, s: S, g: usize, codes: [S::I; 8]) -> Unpacked<S> {
+        let scale = s.mul(self.d, s.byte_to_float(self.scales[g / 4], g % 4));
+        group(codes, scale, s.mul(self.min, s.byte_to_float(self.minimums[g / 4], g % 4)))
+    }
+}

@@ -1,0 +1,162 @@
+//! AVX2 with FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use super::super::formats::{Coding, Format, Unpacked};
+use super::super::product::{self, DotTile, Job, Sums};
+use super::super::simd::{Floats, Integers, array};
+use super::super::{Kernels, Quantised};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+pub fn detect() -> Option<&'static dyn Kernels> {
+    let found = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+    found.then_some(&Avx2(()))
+}
+
+impl Floats for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+    const TILE: usize = 4;
+    type F = __m256;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the CPU has these features.
+        unsafe { compiled(work) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 = _mm256_set1_ps(value);
+        #[unsafe] fn load(from: *const f32) -> __m256 = _mm256_loadu_ps(from);
+        #[unsafe] fn load_f16(from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        #[unsafe] fn load_bf16(from: *const u16) -> __m256 =
+            _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())), 16));
+        #[unsafe] fn store(to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
+        #[unsafe] fn store_f16(to: *mut u16, value: __m256) =
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        fn fma(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
+        fn low_bits_as_exponent(a: __m256) -> __m256 = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), 23));
+        fn sum(a: __m256) -> f32 = {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        };
+        fn largest(a: __m256) -> f32 = {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        };
+        fn prefetch(at: *const u8) = _mm_prefetch(at.cast(), _MM_HINT_T0);
+    }
+
+    fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
+        product::run(self, job, panel, out);
+    }
+}
+
+impl Integers for Avx2 {
+    const UNSIGNED: bool = true;
+    type I = __m256i;
+
+    intrinsics! {
+        fn splat_word(value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
+        #[unsafe] fn load_rows(first: *const u8, stride: usize) -> [__m256i; 4] =
+            array!(j in 4 => _mm256_loadu2_m128i(first.add((j + 4) * stride).cast(), first.add(j * stride).cast()));
+        fn transpose(v: [__m256i; 4]) -> [__m256i; 4] = {
+            let (a, b) = (_mm256_unpacklo_epi32(v[0], v[1]), _mm256_unpacklo_epi32(v[2], v[3]));
+            let (c, d) = (_mm256_unpackhi_epi32(v[0], v[1]), _mm256_unpackhi_epi32(v[2], v[3]));
+            [_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(c, d), _mm256_unpackhi_epi64(c, d)]
+        };
+        #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> __m256 = _mm256_cvtph_ps(gather_halves(first, stride));
+        fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn add_bytes(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi8(a, b);
+        fn mul_words(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn shift_left(words: __m256i, bits: usize) -> __m256i = _mm256_sll_epi32(words, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right(words: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right_signed(words: __m256i, bits: usize) -> __m256i =
+            _mm256_sra_epi32(words, _mm_cvtsi32_si128(bits as i32));
+        fn look_up(table: [u8; 16], indices: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices);
+        fn to_float(words: __m256i) -> __m256 = _mm256_cvtepi32_ps(words);
+    }
+
+    #[inline(always)]
+    fn dot<W: Format, const R: usize, const T: usize>(
+        self,
+        coding: Coding,
+        span: usize,
+        weights: &[Unpacked<Self>; R],
+        tokens: &[Quantised; T],
+    ) -> [[__m256i; R]; T] {
+        let mut sums = array!(t in T => [self.splat_word(tokens[t].correction(coding, span) as u32); R]);
+        // Two products of whole bytes overflow 16 bits, so their nibbles go one after the other.
+        let (nibbles, bits) = const { if W::CODING.bits == 8 { (2, 4) } else { (1, W::CODING.bits) } };
+        // Products add up in 16 bits for as long as they cannot overflow, and only then widen.
+        let run = (128 >> bits).min(8 / W::CODING.spans);
+        for nibble in 0..nibbles {
+            for first in 0..8 / W::CODING.spans / run {
+                let mut pairs = [[self.splat_word(0); R]; T];
+                for j in 0..run {
+                    let j = W::CODING.words(span).start + first * run + j;
+                    for r in 0..R {
+                        let codes = if nibbles == 2 {
+                            self.field(weights[r].codes[j], 4 * nibble, 4)
+                        } else {
+                            weights[r].codes[j]
+                        };
+                        for t in 0..T {
+                            let x = self.splat_word(tokens[t].word(j));
+                            // SAFETY: `self` proves that the CPU has AVX2.
+                            pairs[t][r] = unsafe { _mm256_add_epi16(pairs[t][r], _mm256_maddubs_epi16(codes, x)) };
+                        }
+                    }
+                }
+                for t in 0..T {
+                    for r in 0..R {
+                        // SAFETY: as above.
+                        sums[t][r] = unsafe {
+                            _mm256_add_epi32(
+                                sums[t][r],
+                                _mm256_madd_epi16(pairs[t][r], _mm256_set1_epi16(1 << (4 * nibble))),
+                            )
+                        };
+                    }
+                }
+            }
+        }
+        sums
+    }
+
+    fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
+        product::prefill::<Self, W, DotTile, 1, 2, { Self::TILE }>(self, job, panel, out);
+    }
+}
+
+/// Two bytes from each of eight rows of at least 16 bytes. Each load starts so that its row's bytes
+/// land in their own lane, which blends faster than lanes can be inserted or gathered.
+#[inline(always)]
+pub unsafe fn gather_halves(first: *const u8, stride: usize) -> __m128i {
+    // SAFETY: the loads lie between the first row's two bytes and the last row's; the caller has SSE4.1.
+    unsafe {
+        let v = array!(row in 8 => _mm_loadu_si128(first.add(row * stride - 2 * row).cast()));
+        let pairs = array!(i in 4 => _mm_blend_epi16(v[2 * i], v[2 * i + 1], 0b1010_1010));
+        _mm_blend_epi32(
+            _mm_blend_epi32(pairs[0], pairs[1], 0b0010),
+            _mm_blend_epi32(pairs[2], pairs[3], 0b1000),
+            0b1100,
+        )
+    }
+}

@@ -1,0 +1,119 @@
+//! AVX-512 with VNNI.
+
+use std::arch::x86_64::*;
+
+use super::super::formats::{Coding, Format, Unpacked};
+use super::super::product::{self, DotTile, Job, Sums};
+use super::super::simd::{Floats, Integers, array};
+use super::super::{Kernels, Quantised};
+use super::avx2::gather_halves;
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+pub fn detect() -> Option<&'static dyn Kernels> {
+    let found = is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512vl")
+        && is_x86_feature_detected!("avx512vnni");
+    found.then_some(&Avx512(()))
+}
+
+impl Floats for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+    const TILE: usize = 6;
+    type F = __m512;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512bw,avx512vl,avx512vnni")]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the CPU has these features.
+        unsafe { compiled(work) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+        #[unsafe] fn load(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
+        #[unsafe] fn load_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        #[unsafe] fn load_bf16(from: *const u16) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())), 16));
+        #[unsafe] fn store(to: *mut f32, value: __m512) = _mm512_storeu_ps(to, value);
+        #[unsafe] fn store_f16(to: *mut u16, value: __m512) =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn fma(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        fn low_bits_as_exponent(a: __m512) -> __m512 = _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 23));
+        fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
+        fn largest(a: __m512) -> f32 = _mm512_reduce_max_ps(a);
+        fn prefetch(at: *const u8) = _mm_prefetch(at.cast(), _MM_HINT_T1);
+    }
+
+    fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
+        product::run(self, job, panel, out);
+    }
+}
+
+impl Integers for Avx512 {
+    const UNSIGNED: bool = true;
+    type I = __m512i;
+
+    intrinsics! {
+        fn splat_word(value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
+        #[unsafe] fn load_rows(first: *const u8, stride: usize) -> [__m512i; 4] = array!(j in 4 => {
+            let rows = array!(i in 4 => _mm_loadu_si128(first.add((j + 4 * i) * stride).cast()));
+            let two = _mm512_inserti32x4(_mm512_castsi128_si512(rows[0]), rows[1], 1);
+            _mm512_inserti32x4(_mm512_inserti32x4(two, rows[2], 2), rows[3], 3)
+        });
+        fn transpose(v: [__m512i; 4]) -> [__m512i; 4] = {
+            let (a, b) = (_mm512_unpacklo_epi32(v[0], v[1]), _mm512_unpacklo_epi32(v[2], v[3]));
+            let (c, d) = (_mm512_unpackhi_epi32(v[0], v[1]), _mm512_unpackhi_epi32(v[2], v[3]));
+            [_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b), _mm512_unpacklo_epi64(c, d), _mm512_unpackhi_epi64(c, d)]
+        };
+        #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> __m512 =
+            _mm512_cvtph_ps(_mm256_set_m128i(gather_halves(first.add(8 * stride), stride), gather_halves(first, stride)));
+        fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
+        fn add_bytes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi8(a, b);
+        fn mul_words(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn shift_left(words: __m512i, bits: usize) -> __m512i = _mm512_sll_epi32(words, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right(words: __m512i, bits: usize) -> __m512i = _mm512_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right_signed(words: __m512i, bits: usize) -> __m512i =
+            _mm512_sra_epi32(words, _mm_cvtsi32_si128(bits as i32));
+        fn look_up(table: [u8; 16], indices: __m512i) -> __m512i =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices);
+        fn to_float(words: __m512i) -> __m512 = _mm512_cvtepi32_ps(words);
+    }
+
+    #[inline(always)]
+    fn dot<W: Format, const R: usize, const T: usize>(
+        self,
+        coding: Coding,
+        span: usize,
+        weights: &[Unpacked<Self>; R],
+        tokens: &[Quantised; T],
+    ) -> [[__m512i; R]; T] {
+        let mut sums = array!(t in T => [self.splat_word(tokens[t].correction(coding, span) as u32); R]);
+        for j in W::CODING.words(span) {
+            for t in 0..T {
+                let x = self.splat_word(tokens[t].word(j));
+                for r in 0..R {
+                    // SAFETY: `self` proves that the CPU has VNNI.
+                    sums[t][r] = unsafe { _mm512_dpbusd_epi32(sums[t][r], weights[r].codes[j], x) };
+                }
+            }
+        }
+        sums
+    }
+
+    fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
+        product::prefill::<Self, W, DotTile, 1, 2, { Self::TILE }>(self, job, panel, out);
+    }
+}

@@ -1,0 +1,127 @@
+//! The CPU's kernels. They neither allocate nor schedule, and are safe to call.
+#![allow(unsafe_code)]
+// Counted loops over small arrays are what the compiler turns into registers.
+#![allow(clippy::needless_range_loop)]
+
+mod attend;
+mod delta;
+mod float_product;
+mod formats;
+mod isa;
+mod product;
+mod quantise;
+mod simd;
+pub mod vector;
+
+pub use attend::{BLOCK, HeadCache, KEY_TILE, MAX_QUERIES};
+pub use delta::DeltaStep;
+pub use isa::Isa;
+pub use product::Sums;
+pub use quantise::Quantised;
+pub use vector::Curve;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use half::f16;
+
+use super::buffer::Buffer;
+use crate::model::{Matrix, Norm};
+use simd::Floats;
+
+/// Rows of a matrix in one unit of work: the outputs that make one group of the next product's input.
+pub const BAND: usize = crate::quant::GROUP;
+/// The most tokens that are multiplied straight from the file's layout.
+const DECODE_TOKENS: usize = 4;
+/// No instruction set's tile has more tokens.
+pub const MAX_TILE: usize = 8;
+
+/// Some tokens' activations, in the forms that the matrices to come need.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub tokens: usize,
+    /// A row for each token.
+    pub floats: &'a [f32],
+    /// What `Kernels::quantise` made of each tile in turn.
+    pub quantised: &'a [Quantised],
+}
+
+/// One thread's room for a product.
+pub struct Scratch {
+    panel: Buffer<u8>,
+    /// The last rows of a matrix, padded to a whole band.
+    short_band: Buffer<u8>,
+}
+
+impl Scratch {
+    /// For matrices whose rows take at most `row_bytes`.
+    pub fn new(row_bytes: usize) -> Result<Scratch> {
+        Ok(Scratch { panel: Buffer::new(product::PANEL_BYTES)?, short_band: Buffer::new(BAND * row_bytes)? })
+    }
+}
+
+pub trait Kernels: Send + Sync {
+    /// Tokens in each tile of a batch of `tokens`.
+    fn tile(&self, tokens: usize) -> usize;
+    /// Quantises one tile, a row for each token, of a batch of `tokens`. `out` has room for a whole tile.
+    fn quantise(&self, values: &[f32], tokens: usize, out: &mut [Quantised]);
+    /// Multiplies one band of `matrix`. `out` has room for whole tiles.
+    fn product(&self, matrix: &Matrix, band: usize, input: Input, scratch: &mut Scratch, out: &mut [Sums]);
+    fn attend(&self, cache: HeadCache, queries: &[f32], visible: &[Range<usize>], out: &mut [f32]);
+    fn normalise(&self, norm: &Norm, values: &mut [f32]);
+    fn activate(&self, curve: Curve, values: &mut [f32]);
+    fn narrow(&self, values: &[f32], out: &mut [f16]);
+    fn delta_step(&self, input: &DeltaStep, state: &mut [f32], out: &mut [f32]);
+    fn argmax(&self, values: &[f32]) -> Option<usize>;
+}
+
+#[rustfmt::skip]
+impl<S: Floats> Kernels for S {
+    fn tile(&self, tokens: usize) -> usize {
+        const { assert!(S::TILE <= MAX_TILE) };
+        if tokens <= DECODE_TOKENS { tokens.next_power_of_two() } else { S::TILE }
+    }
+
+    fn quantise(&self, values: &[f32], tokens: usize, out: &mut [Quantised]) {
+        self.enter(#[inline(always)] || quantise::quantise(*self, values, self.tile(tokens), tokens > DECODE_TOKENS, out));
+    }
+
+    fn product(&self, matrix: &Matrix, band: usize, input: Input, scratch: &mut Scratch, out: &mut [Sums]) {
+        let (kind, columns, band_bytes) = (matrix.kind(), matrix.columns(), BAND * matrix.row_bytes());
+        let rest = &matrix.data()[band * band_bytes..];
+        let weights = &rest[..band_bytes.min(rest.len())];
+        if kind.is_float() {
+            return float_product::run(*self, kind, columns, weights, &input.floats[..input.tokens * columns], out);
+        }
+        let weights = if weights.len() == band_bytes { weights } else {
+            scratch.short_band[..weights.len()].copy_from_slice(weights);
+            &scratch.short_band[..band_bytes]
+        };
+        let job = product::Job::new(kind, columns, weights, input.quantised, input.tokens);
+        self.quantised_product(job, &mut scratch.panel, out);
+    }
+
+    fn attend(&self, cache: HeadCache, queries: &[f32], visible: &[Range<usize>], out: &mut [f32]) {
+        attend::attend(*self, cache, queries, visible, out);
+    }
+
+    fn normalise(&self, norm: &Norm, values: &mut [f32]) {
+        self.enter(#[inline(always)] || vector::normalise(norm, values));
+    }
+
+    fn activate(&self, curve: Curve, values: &mut [f32]) {
+        self.enter(#[inline(always)] || vector::activate(*self, curve, values));
+    }
+
+    fn narrow(&self, values: &[f32], out: &mut [f16]) {
+        self.enter(#[inline(always)] || vector::narrow(*self, values, out));
+    }
+
+    fn delta_step(&self, input: &DeltaStep, state: &mut [f32], out: &mut [f32]) {
+        self.enter(#[inline(always)] || delta::step(input, state, out));
+    }
+
+    fn argmax(&self, values: &[f32]) -> Option<usize> {
+        self.enter(#[inline(always)] || vector::argmax(values))
+    }
+}

@@ -1,0 +1,144 @@
+//! The primitives that an instruction set supplies. Every kernel is written once, on these.
+//!
+//! A value of an implementing type is a token: it can only be made on a CPU that has the
+//! instructions, so the methods are safe unless they take a pointer.
+
+use super::Quantised;
+use super::formats::{Coding, Format, Unpacked};
+use super::product::{self, Job, Sums};
+
+/// Repeats the body with `$i` set to each number, so that shifts and offsets become constants.
+macro_rules! unroll {
+    ($i:ident in [$($n:literal),*] $body:block) => { $({ #[allow(non_upper_case_globals)] const $i: usize = $n; $body })* };
+}
+pub(super) use unroll;
+
+/// `std::array::from_fn` that is sure to inline, and so to be compiled for the caller's instructions.
+macro_rules! array {
+    ($i:ident in $n:expr => $value:expr) => {{
+        let mut items = [std::mem::MaybeUninit::uninit(); $n];
+        let mut $i = 0;
+        while $i < $n {
+            items[$i] = std::mem::MaybeUninit::new($value);
+            $i += 1;
+        }
+        #[allow(unused_unsafe)]
+        // SAFETY: the loop wrote every item.
+        let items = unsafe { $crate::backend::cpu::kernel::simd::written(items) };
+        items
+    }};
+}
+pub(super) use array;
+
+/// # Safety
+/// Every item must have been written.
+#[inline(always)]
+pub unsafe fn written<T: Copy, const N: usize>(items: [std::mem::MaybeUninit<T>; N]) -> [T; N] {
+    // SAFETY: the caller's promise; both arrays have the same layout.
+    unsafe { *(&raw const items).cast() }
+}
+
+pub trait Floats: Copy + Send + Sync + 'static {
+    const LANES: usize;
+    const REGISTERS: usize;
+    /// Tokens that the prefill kernel takes at once.
+    const TILE: usize;
+    type F: Copy;
+
+    /// Runs `work`, which must be `#[inline(always)]`, in a function compiled for this instruction set.
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::F;
+    /// Loads and stores need `LANES` valid values behind the pointer, at any alignment.
+    unsafe fn load(self, from: *const f32) -> Self::F;
+    unsafe fn load_f16(self, from: *const u16) -> Self::F;
+    unsafe fn load_bf16(self, from: *const u16) -> Self::F;
+    unsafe fn store(self, to: *mut f32, value: Self::F);
+    unsafe fn store_f16(self, to: *mut u16, value: Self::F);
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `max` and `min` give NaN where `b` is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Moves each lane's low bits into the exponent field.
+    fn low_bits_as_exponent(self, a: Self::F) -> Self::F;
+    fn sum(self, a: Self::F) -> f32;
+    fn largest(self, a: Self::F) -> f32;
+    /// A hint, so any address will do.
+    fn prefetch(self, at: *const u8);
+
+    /// One band of a quantised matrix times the activations.
+    fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]);
+
+    /// Puts one group of a prefill tile in the order that this instruction set's kernel reads.
+    #[inline(always)]
+    fn arrange(self, _tile: &mut [Quantised]) {}
+}
+
+/// Integer vectors, as bytes or as 32-bit words. Word `i` belongs to weight row `i` unless said otherwise.
+pub trait Integers: Floats {
+    /// The dot product takes unsigned weights, as on x86, rather than signed ones.
+    const UNSIGNED: bool;
+    type I: Copy;
+
+    fn splat_word(self, value: u32) -> Self::I;
+    /// 16 bytes of each of `LANES` rows: vector `j` holds rows `j`, `j + 4`, and so on.
+    unsafe fn load_rows(self, first: *const u8, stride: usize) -> [Self::I; 4];
+    /// Turns the result of `load_rows` so that vector `j` holds word `j` of every row.
+    fn transpose(self, rows: [Self::I; 4]) -> [Self::I; 4];
+    /// One f16 of each of `LANES` rows, which are at least 16 bytes long.
+    unsafe fn gather_f16(self, first: *const u8, stride: usize) -> Self::F;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn add_bytes(self, a: Self::I, b: Self::I) -> Self::I;
+    fn mul_words(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shift_left(self, words: Self::I, bits: usize) -> Self::I;
+    fn shift_right(self, words: Self::I, bits: usize) -> Self::I;
+    fn shift_right_signed(self, words: Self::I, bits: usize) -> Self::I;
+    fn look_up(self, table: [u8; 16], indices: Self::I) -> Self::I;
+    fn to_float(self, words: Self::I) -> Self::F;
+
+    /// For each token and each vector of rows, the exact sums of `(code - offset) * activation` over one span.
+    fn dot<W: Format, const R: usize, const T: usize>(
+        self,
+        coding: Coding,
+        span: usize,
+        weights: &[Unpacked<Self>; R],
+        tokens: &[Quantised; T],
+    ) -> [[Self::I; R]; T];
+
+    #[inline(always)]
+    fn splat_byte(self, value: u8) -> Self::I {
+        self.splat_word(u32::from(value) * 0x0101_0101)
+    }
+
+    /// `width` bits of each byte, from bit `from` up.
+    #[inline(always)]
+    fn field(self, bytes: Self::I, from: usize, width: usize) -> Self::I {
+        self.and(self.shift_right(bytes, from), self.splat_byte((1 << width) - 1))
+    }
+
+    /// In each byte, the `bits` lowest bits of `low >> from` below the small number `high`.
+    #[inline(always)]
+    fn join(self, low: Self::I, from: usize, bits: usize, high: Self::I) -> Self::I {
+        self.or(self.field(low, from, bits), self.shift_left(high, bits))
+    }
+
+    /// Byte `index` of each word, as a signed number.
+    #[inline(always)]
+    fn byte_to_float(self, words: Self::I, index: usize) -> Self::F {
+        self.to_float(self.shift_right_signed(self.shift_left(words, 24 - 8 * index), 24))
+    }
+
+    /// The prefill kernel, with this instruction set's register tile.
+    fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]);
+
+    /// The kernel for a single token.
+    #[inline(always)]
+    fn decode_one<W: Format>(self, job: Job, out: &mut [Sums]) {
+        product::decode::<Self, W, 1>(self, job, out);
+    }
+}

@@ -1,0 +1,19 @@
+//! The CPU back end: int8 kernels on weights that stay in the mapping, run by a team of threads.
+
+mod activations;
+mod attention;
+mod buffer;
+mod cache;
+mod check;
+mod kernel;
+mod pass;
+mod recurrent;
+mod stage;
+mod team;
+mod topology;
+mod workspace;
+
+pub use check::check;
+pub use kernel::Isa;
+pub use stage::{CpuStage, memory_needed};
+pub use topology::Threads;

@@ -1,0 +1,180 @@
+//! The team with its buffers, and the phases that multiply matrices.
+
+use anyhow::Result;
+
+use super::activations::{Activations, Cut};
+use super::kernel::{self, BAND, Curve, Input, Kernels, MAX_QUERIES, MAX_TILE, Sums, vector};
+use super::team::{Grid, Team};
+use super::topology::Topology;
+use super::{buffer::Buffer, cache::padded};
+use crate::backend::Span;
+use crate::model::{Linear, Mixer, Model, Norm};
+
+/// The widest rows that a stage's buffers must hold.
+pub struct Sizes {
+    pub batch: usize,
+    /// The input of any matrix, and what a mixer hands to its output projection.
+    pub columns: usize,
+    /// The outputs of one phase of projections, side by side.
+    pub projected: usize,
+    /// One thread's working rows.
+    rows: usize,
+    row_bytes: usize,
+}
+
+impl Sizes {
+    pub fn of(model: &Model, span: &Span) -> Sizes {
+        let layers = &model.layers[span.layers.clone()];
+        let mut linears: Vec<_> = layers.iter().flat_map(|layer| layer.linears()).collect();
+        linears.extend(span.head.then_some(&model.head.output));
+        linears.extend(model.embedding.per_layer.iter().map(|input| &input.projection));
+        let columns = linears.iter().map(|linear| linear.weight.columns()).fold(model.width, usize::max);
+        let (mut projected, mut rows) = (model.width, (MAX_TILE * columns).max(model.per_layer_width()));
+        for layer in layers {
+            let (inputs, count) = layer.mixer.inputs();
+            projected = projected.max(Layout::width(&inputs[..count]));
+            if let Mixer::Attention(attention) = &layer.mixer {
+                rows = rows.max(2 * MAX_QUERIES * padded(attention.head_size));
+            }
+        }
+        let row_bytes = linears.iter().map(|linear| linear.weight.row_bytes()).fold(0, usize::max);
+        Sizes { batch: span.batch, columns, projected, rows, row_bytes }
+    }
+}
+
+/// One thread's own memory.
+pub struct Scratch {
+    product: kernel::Scratch,
+    sums: [Buffer<Sums>; 2],
+    pub rows: Buffer<f32>,
+}
+
+/// Where the outputs of several matrices lie in a shared row: each starts on a band.
+pub struct Layout;
+
+impl Layout {
+    pub fn start(linears: &[&Linear], index: usize) -> usize {
+        linears[..index].iter().map(|linear| linear.weight.rows().next_multiple_of(BAND)).sum()
+    }
+
+    pub fn width(linears: &[&Linear]) -> usize {
+        Layout::start(linears, linears.len() - 1) + linears[linears.len() - 1].weight.rows()
+    }
+}
+
+pub struct Workspace {
+    pub kernels: &'static dyn Kernels,
+    pub team: Team<Scratch>,
+    /// What the next product multiplies.
+    input: Activations,
+    spare: Activations,
+}
+
+impl Workspace {
+    pub fn new(kernels: &'static dyn Kernels, sizes: &Sizes, threads: usize, topology: &Topology) -> Result<Workspace> {
+        let sums = || Buffer::new(sizes.batch + MAX_TILE);
+        let scratch = |_| {
+            let product = kernel::Scratch::new(sizes.row_bytes)?;
+            Ok(Scratch { product, sums: [sums()?, sums()?], rows: Buffer::new(sizes.rows)? })
+        };
+        let team = Team::new((0..threads).map(scratch).collect::<Result<_>>()?, |thread| topology.cores_for(thread))?;
+        let activations = || Activations::new(sizes.batch, sizes.columns);
+        Ok(Workspace { kernels, team, input: activations()?, spare: activations()? })
+    }
+
+    /// Makes `values`, a row for each token and normalised if there is a norm, the input of `readers`.
+    pub fn load(&mut self, values: &[f32], norm: Option<&Norm>, readers: &[&Linear]) {
+        let (kernels, columns) = (self.kernels, readers[0].weight.columns());
+        let (writer, grids) = self.input.prepare(kernels, values.len() / columns, readers, Cut::Tokens);
+        self.team.for_each(grids, |part, scratch| {
+            let values = &values[part.0.rows().start * columns..part.0.rows().end * columns];
+            let Some(norm) = norm else { return writer.write(part, values, columns) };
+            let rows = &mut scratch.rows[..values.len()];
+            rows.copy_from_slice(values);
+            rows.chunks_exact_mut(columns).for_each(|row| kernels.normalise(norm, row));
+            writer.write(part, rows, columns);
+        });
+    }
+
+    /// Multiplies the input by each of `linears`, in one phase. Returns the rows written, laid out as [`Layout`] says.
+    pub fn project<'a>(&mut self, linears: &[&Linear], out: &'a mut [f32]) -> &'a mut [f32] {
+        let (kernels, input, width) = (self.kernels, self.input.input(), Layout::width(linears));
+        let out = &mut out[..input.tokens * width];
+        self.team.for_each(Grid::columns(out, width, BAND), |mut tile, Scratch { product, sums, .. }| {
+            let (mut index, mut band) = (0, tile.columns().start / BAND);
+            while let Some(later) = band.checked_sub(linears[index].weight.rows().div_ceil(BAND)) {
+                (index, band) = (index + 1, later);
+            }
+            let sums = multiply(kernels, linears[index], band, input, product, &mut sums[0]);
+            for ((_, row), sums) in tile.each_row().zip(sums) {
+                match <&mut Sums>::try_from(&mut *row) {
+                    Ok(whole) => *whole = *sums,
+                    Err(_) => row.copy_from_slice(&sums[..row.len()]),
+                }
+            }
+        });
+        out
+    }
+
+    /// Replaces the input `x` by `curve(first(x)) * factor`, as the input of `reader`. The wide
+    /// rows in between never leave the cache as floats.
+    pub fn gate(&mut self, first: &Linear, curve: Curve, factor: Factor, reader: &Linear) {
+        let (kernels, input) = (self.kernels, self.input.input());
+        let (writer, grids) = self.spare.prepare(kernels, input.tokens, &[reader], Cut::Bands);
+        self.team.for_each(grids, |part, Scratch { product, sums: [sums, factors], .. }| {
+            let (columns, band) = (part.0.columns(), part.0.columns().start / BAND);
+            let sums = multiply(kernels, first, band, input, product, sums);
+            kernels.activate(curve, sums.as_flattened_mut());
+            match factor {
+                Factor::One => {}
+                Factor::Product(second) => {
+                    let factors = multiply(kernels, second, band, input, product, factors);
+                    vector::multiply(sums.as_flattened_mut(), factors.as_flattened());
+                }
+                Factor::Rows { values, stride } => {
+                    for (sums, row) in sums.iter_mut().zip(values.chunks(stride)) {
+                        vector::multiply(sums, &row[columns.clone()]);
+                    }
+                }
+            }
+            writer.write(part, sums.as_flattened(), BAND);
+        });
+        std::mem::swap(&mut self.input, &mut self.spare);
+    }
+
+    /// Runs `work` on each row of `table`, with the row's number and a thread's working rows.
+    pub fn each_row(&mut self, table: &mut [f32], columns: usize, work: impl Fn(usize, &mut [f32], &mut [f32]) + Sync) {
+        self.team.for_each(Grid::rows(table, columns, MAX_TILE), |mut tile, scratch| {
+            tile.each_row().for_each(|(index, row)| work(index, row, &mut scratch.rows));
+        });
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Factor<'a> {
+    One,
+    /// Another matrix times the same input.
+    Product(&'a Linear),
+    /// A row for each token.
+    Rows {
+        values: &'a [f32],
+        stride: usize,
+    },
+}
+
+/// One band of `linear`, bias included, for each token.
+fn multiply<'a>(
+    kernels: &dyn Kernels,
+    linear: &Linear,
+    band: usize,
+    input: Input,
+    scratch: &mut kernel::Scratch,
+    sums: &'a mut [Sums],
+) -> &'a mut [Sums] {
+    kernels.product(&linear.weight, band, input, scratch, sums);
+    let sums = &mut sums[..input.tokens];
+    if let Some(bias) = &linear.bias {
+        sums.iter_mut().for_each(|sums| vector::add(sums, &bias[band * BAND..]));
+    }
+    sums
+}
