@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+pub use crate::engine::prompt_cache::fuzz as prompt_cache;
 use crate::gguf::Gguf;
 use crate::text::Tokenizer;
 

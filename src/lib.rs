@@ -1,9 +1,27 @@
 //! Runs GGUF language models on ARM CPUs and OpenCL GPUs.
+//!
+//! [`Session::load`] opens a model, [`Session::generate`] streams an answer to a callback, and
+//! [`Cancel`] ends one early. The library never prints and handles no signals.
+//!
+//! ```no_run
+//! use pudu::{Prompt, Session, Settings};
+//!
+//! let mut session = Session::load("model.gguf", &Settings::default())?;
+//! let mut request = session.request(Prompt::Text("Once upon a time".into()));
+//! request.max_tokens = Some(50);
+//! let completion = session.generate(&request, |text| print!("{text}"))?;
+//! println!("{:?}", completion.stop_reason);
+//! # anyhow::Ok(())
+//! ```
 
 mod arch;
 mod backend;
+#[doc(hidden)]
+pub mod cli;
+mod engine;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod generate;
 mod gguf;
 mod import;
 mod mapping;
@@ -11,3 +29,11 @@ mod model;
 mod quant;
 mod system;
 mod text;
+
+pub use backend::cpu::Isa;
+pub use backend::opencl::Fp16;
+pub use engine::{DecodeOn, Placement, Settings};
+pub use generate::{
+    Cancel, Completion, Constraint, Logprob, Prompt, Request, Sampling, Session, StopReason, TokenLogprobs,
+};
+pub use text::Message;

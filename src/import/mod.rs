@@ -83,7 +83,8 @@ fn resolve_with(hub: &Hub, cache: &Path, spec: &str, progress: &mut dyn Progress
     }
 }
 
-fn convertible(tag: &str) -> Option<Type> {
+/// The type of this name, if `convert` can write it.
+pub fn convertible(tag: &str) -> Option<Type> {
     convert::TYPES.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(tag))
 }
 

@@ -3,7 +3,8 @@
 use std::fs::{self, File, Permissions};
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 
@@ -11,6 +12,9 @@ use super::try_lock;
 
 const PREFIX: &str = ".pudu-";
 const SUFFIX: &str = ".partial";
+
+/// The temporary file of the latest write.
+static LATEST: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 /// Runs `write` on a temporary file beside `path`, and renames it once it is whole and on the disk.
 /// A `private` file can be read by this user only.
@@ -38,10 +42,16 @@ pub fn write_atomically(path: &Path, private: bool, write: impl FnOnce(&mut dyn 
         .map_err(|error| std::io::Error::from(error.kind()))
         .with_context(failed)?;
     try_lock(temporary.as_file());
+    LATEST.lock().map(|mut latest| *latest = Some(temporary.path().into())).ok();
     fill(temporary.as_file())?;
     temporary.as_file().sync_all().with_context(failed)?;
     temporary.persist(&target).map_err(|error| error.error).with_context(failed)?;
     Ok(())
+}
+
+/// For a process that is about to end in the middle of a write.
+pub fn remove_unfinished() {
+    LATEST.lock().ok().and_then(|mut latest| fs::remove_file(latest.take()?).ok());
 }
 
 /// A killed writer leaves its temporary file, which can be gigabytes. A live one locks it before it writes.

@@ -101,6 +101,11 @@ impl Tokenizer {
         self.encode_guarded(text, &[], bos)
     }
 
+    /// With a BOS if the model wants one; control tokens written in `text` stay text.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_guarded(text, &Vec::from_iter(0..text.len()), true)
+    }
+
     /// As [`Tokenizer::encode`], but a marker that starts at one of the offsets in `typed` stays text.
     pub(super) fn encode_guarded(&self, text: &str, typed: &[usize], bos: bool) -> Result<Vec<u32>> {
         ensure!(text.len() <= MAX_TEXT_BYTES, "the text is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20);

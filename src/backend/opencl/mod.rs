@@ -41,10 +41,13 @@ pub struct Options {
 }
 
 /// Whether prefill may multiply in half precision.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Fp16 {
+    /// As the device's tuning says.
     #[default]
     Auto,
+    /// Yes, and a device without it is an error.
     On,
+    /// No.
     Off,
 }

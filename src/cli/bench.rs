@@ -1,0 +1,100 @@
+//! `pudu bench`.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::console;
+use super::flags::{GpuLayers, Loading, threads};
+use super::record::rounded;
+use crate::engine::bench::{Bench, Spread};
+use crate::engine::{Engine, Settings, Weights};
+
+#[derive(clap::Args)]
+#[command(after_help = "-p, -n, -d, -t and -ngl take lists, as in -t 2,4 -ngl 0,99. Every combination is timed.")]
+pub struct Args {
+    /// Tokens of prefill; 0 skips it
+    #[arg(short, long, alias = "n-prompt", value_name = "N", value_delimiter = ',', default_value = "512")]
+    prompt_tokens: Vec<u32>,
+    /// Tokens of decode; 0 skips it
+    #[arg(short = 'n', long, alias = "n-gen", value_name = "N", value_delimiter = ',', default_value = "64")]
+    decode_tokens: Vec<u32>,
+    /// Tokens in the cache before either
+    #[arg(short, long, alias = "n-depth", value_name = "N", value_delimiter = ',', default_value = "0")]
+    depth: Vec<u32>,
+    /// Measurements to take the median of
+    #[arg(short, long, alias = "repetitions", value_name = "N", default_value = "3")]
+    runs: NonZeroUsize,
+    /// Print a line of JSON for each setting
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    loading: Loading,
+    /// Threads; 0 takes the fast cores
+    #[arg(short, long, value_name = "N", value_delimiter = ',', value_parser = threads, default_value = "0")]
+    threads: Vec<usize>,
+    /// [-ngl] How many of the last layers run on OpenCL
+    #[arg(long, aliases = ["ngl", "n-gpu-layers"], value_name = "N", value_delimiter = ',', default_value = "auto")]
+    gpu_layers: Vec<GpuLayers>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let first = args.loading.settings(args.threads[0], args.gpu_layers[0]);
+    let weights = Weights::open(&args.loading.source.path()?, &first)?;
+    let mut heading = (!args.json).then_some(HEADING);
+    for (gpu_layers, threads) in pairs(&args.gpu_layers, &args.threads) {
+        let settings = args.loading.settings(threads, gpu_layers);
+        for (depth, (prompt, decode)) in pairs(&args.depth, &pairs(&args.prompt_tokens, &args.decode_tokens)) {
+            let row = measure(&args, &weights, &settings, [depth, prompt, decode].map(|count| count as usize))?;
+            heading.take().map_or(Ok(()), console::write)?;
+            say!("{row}")?;
+        }
+    }
+    Ok(())
+}
+
+fn pairs<A: Copy, B: Copy>(outer: &[A], inner: &[B]) -> Vec<(A, B)> {
+    outer.iter().flat_map(|&a| inner.iter().map(move |&b| (a, b))).collect()
+}
+
+const HEADING: &str = "\
+| -ngl |    -t |    -d |    -p | prefill tokens/s (range)  |    -n | decode tokens/s (range)   |   GB/s |
+|-----:|------:|------:|------:|:--------------------------|------:|:--------------------------|-------:|
+";
+
+fn measure(args: &Args, weights: &Weights, settings: &Settings, [depth, prompt, decode]: [usize; 3]) -> Result<String> {
+    let needed = depth + prompt.max(decode).max(1);
+    let engine = Engine::new(weights, &Settings { context: settings.context.or(Some(needed)), ..settings.clone() })?;
+    let placement = engine.placement();
+    ensure!(needed <= placement.context, "-d, -p and -n need a context of {needed}, and -c is {}", placement.context);
+    console::announce(&placement, &engine.layout().notes);
+
+    let mut bench = Bench::new(engine, depth)?;
+    let mut spread = |count: usize, rate: fn(&mut Bench, usize) -> Result<f64>| {
+        let runs = if count == 0 { 0 } else { args.runs.get() };
+        (0..runs).map(|_| rate(&mut bench, count)).collect::<Result<_>>().map(Spread::of)
+    };
+    let (prefill_tps, decode_tps) = (spread(prompt, Bench::prefill)?, spread(decode, Bench::decode)?);
+    let gb_per_s = decode_tps.median * weights.read_per_token() as f64 / 1e9;
+    if args.json {
+        let range = |spread: Spread| [spread.min, spread.max].map(rounded);
+        let row = json!({
+            "prefill_tps": rounded(prefill_tps.median), "decode_tps": rounded(decode_tps.median),
+            "prefill_range": range(prefill_tps), "decode_range": range(decode_tps), "decode_gb_per_s": rounded(gb_per_s),
+            "prompt_tokens": prompt, "decode_tokens": decode, "depth": depth, "runs": args.runs,
+            "threads": placement.threads, "gpu_layers": placement.gpu_layers, "placement": placement,
+        });
+        return Ok(row.to_string());
+    }
+    let cell = |count: usize, Spread { median, min, max }| match count {
+        0 => format!("{count:5} | {:25}", ""),
+        _ => format!("{count:5} | {:25}", format!("{median:.1} ({min:.1}-{max:.1})")),
+    };
+    let threads = match (placement.threads, placement.prompt_threads) {
+        (decode, prefill) if decode == prefill => decode.to_string(),
+        (decode, prefill) => format!("{decode}/{prefill}"),
+    };
+    let (layers, prefill, decode) = (placement.gpu_layers, cell(prompt, prefill_tps), cell(decode, decode_tps));
+    Ok(format!("| {layers:4} | {threads:>5} | {depth:5} | {prefill} | {decode} | {gb_per_s:6.1} |"))
+}

@@ -1,0 +1,113 @@
+//! `pudu chat`.
+
+use anyhow::{Result, ensure};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+
+use super::console::{self, Exit};
+use super::flags::{Answer, Load, Recipe};
+use super::interrupt;
+use super::run::{answer, check_whole};
+use crate::generate::{Prompt, Request, Session};
+use crate::text::Message;
+
+const HELP: &str = "Ctrl-C ends an answer, /clear starts anew, and /exit or Ctrl-D leaves.";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The first message
+    #[arg(short, long, value_name = "TEXT")]
+    prompt: Option<String>,
+    #[command(flatten)]
+    load: Load,
+    #[command(flatten)]
+    answer: Answer,
+}
+
+struct Chat<'a> {
+    recipe: Recipe<'a>,
+    session: Session,
+    /// The user's and the model's messages in turn, without the system prompt.
+    turns: Vec<Message>,
+}
+
+pub fn run(mut args: Args) -> Result<()> {
+    let recipe = args.answer.recipe()?;
+    let session = recipe.load(&args.load.path()?, &args.load.settings())?;
+    session.template()?;
+    console::announce(&session.placement(), session.notes());
+    note!("{HELP}");
+    let mut chat = Chat { recipe, session, turns: Vec::new() };
+    let mut editor = DefaultEditor::new()?;
+    interrupt::start_chat();
+    loop {
+        let line = match args.prompt.take().map_or_else(|| editor.readline("> "), Ok) {
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            line => line?,
+        };
+        editor.add_history_entry(&line)?;
+        match line.trim() {
+            "" => {}
+            "/exit" | "/quit" => return Ok(()),
+            "/help" => note!("{HELP}"),
+            "/clear" => {
+                chat.turns.clear();
+                note!("The conversation is cleared.");
+            }
+            _ => match chat.reply(line) {
+                // The conversation outlives a message that could not be answered.
+                Err(error) if !error.is::<Exit>() => console::complain(&error),
+                outcome => outcome?,
+            },
+        }
+        interrupt::check()?;
+    }
+}
+
+impl Chat<'_> {
+    fn reply(&mut self, text: String) -> Result<()> {
+        let mut turns = [&self.turns[..], &[message("user", text)]].concat();
+        let (request, ids) = self.fit(&mut turns)?;
+        // A template may write this turn otherwise once it is in the past, so the next prompt can part early.
+        let later = [&turns[..], &[message("assistant", ".".into()), message("user", ".".into())]].concat();
+        let next_prompt = self.session.encode(&self.request(&later)).ok();
+
+        let completion = answer(&mut self.session, &request, &ids, next_prompt.as_deref(), true)?;
+        self.recipe.prompt_cache = None;
+        let whole = check_whole(&request, &completion);
+        turns.push(message("assistant", completion.text));
+        self.turns = turns;
+        whole
+    }
+
+    /// Drops the oldest turns until there is room for an answer.
+    fn fit(&self, turns: &mut Vec<Message>) -> Result<(Request, Vec<u32>)> {
+        let (context, before) = (self.session.placement().context, turns.len());
+        loop {
+            let request = self.request(turns);
+            let ids = self.session.encode(&request)?;
+            let room = request.max_tokens.unwrap_or(usize::MAX).min(context / 4);
+            if ids.len() + room > context && turns.len() > 1 {
+                turns.drain(..2);
+                continue;
+            }
+            let count = ids.len();
+            ensure!(count <= context, "this message takes {count} tokens, more than the context of {context}: see -c");
+            match (before - turns.len()) / 2 {
+                0 => {}
+                1 => note!("note: the context is full, so the oldest turn was dropped"),
+                dropped => note!("note: the context is full, so the {dropped} oldest turns were dropped"),
+            }
+            return Ok((request, ids));
+        }
+    }
+
+    fn request(&self, turns: &[Message]) -> Request {
+        self.recipe.request(&self.session, Prompt::Chat(self.recipe.system.iter().chain(turns).cloned().collect()))
+    }
+}
+
+fn message(role: &str, content: String) -> Message {
+    Message { role: role.into(), content }
+}

@@ -1,0 +1,49 @@
+//! `pudu check`.
+
+use anyhow::{Result, ensure};
+
+use super::flags::Gpu;
+use crate::backend::opencl::{self, Device};
+use crate::backend::{Verdict, cpu};
+use crate::text::printable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    gpu: Gpu,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    say!("{}", row(["back end", "kernel", "variant", "result"]))?;
+    let mut verdicts = shown(cpu::check())?;
+    let options = args.gpu.settings().opencl();
+    match Device::open(&options) {
+        Ok(device) => {
+            note!("checking OpenCL: {}", device.describe());
+            verdicts.extend(shown(opencl::check(&device))?);
+        }
+        Err(cause) if options.library.is_some() || options.device.is_some() || options.fp16 == opencl::Fp16::On => {
+            return Err(cause);
+        }
+        Err(cause) => say!("{}", row(["opencl", "-", "-", &format!("not checked: {cause:#}")]))?,
+    }
+    let failed = verdicts.iter().filter(|verdict| verdict.outcome.is_err()).count();
+    say!("{} passed, {failed} failed", verdicts.len() - failed)?;
+    ensure!(failed == 0, "{failed} of {} kernels failed the check", verdicts.len());
+    Ok(())
+}
+
+fn shown(verdicts: Vec<Verdict>) -> Result<Vec<Verdict>> {
+    for Verdict { backend, kernel, variant, outcome } in &verdicts {
+        let result = match outcome {
+            Ok(error) => format!("ok, error {error:.1e}"),
+            Err(cause) => format!("FAILED: {cause}"),
+        };
+        say!("{}", row([backend, kernel, variant, &result]))?;
+    }
+    Ok(verdicts)
+}
+
+fn row([backend, kernel, variant, result]: [&str; 4]) -> String {
+    printable(&format!("{backend:8}  {kernel:24}  {variant:24}  {result}"))
+}

@@ -1,0 +1,124 @@
+//! Results go to stdout; notes, progress and errors go to stderr.
+
+use std::fmt;
+use std::io::{ErrorKind, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::engine::Placement;
+use crate::import::Progress;
+use crate::text::printable;
+
+/// A line on stdout.
+macro_rules! say {
+    ($($format:tt)*) => { $crate::cli::console::write(&(format!($($format)*) + "\n")) };
+}
+
+/// A line on stderr, unless the run is quiet.
+macro_rules! note {
+    ($($format:tt)*) => { $crate::cli::console::note(&format!($($format)*)) };
+}
+
+static QUIET: AtomicBool = AtomicBool::new(false);
+
+/// The ways to end other than in success or a plain failure.
+#[derive(Debug)]
+pub enum Exit {
+    ClosedPipe,
+    Usage(&'static str),
+    Interrupted,
+}
+
+impl Exit {
+    pub fn status(&self) -> u8 {
+        match self {
+            Exit::ClosedPipe => 0,
+            Exit::Usage(_) => 2,
+            Exit::Interrupted => 130,
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Exit::ClosedPipe => "the output was closed",
+            Exit::Usage(message) => message,
+            Exit::Interrupted => "interrupted",
+        })
+    }
+}
+
+impl std::error::Error for Exit {}
+
+pub fn set_quiet(quiet: bool) {
+    QUIET.store(quiet, Ordering::Relaxed);
+}
+
+pub fn write(text: &str) -> Result<()> {
+    let mut out = std::io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Exit::ClosedPipe.into()),
+        outcome => outcome.context("cannot write the output"),
+    }
+}
+
+pub fn note(line: &str) {
+    if !QUIET.load(Ordering::Relaxed) {
+        to_stderr(line);
+    }
+}
+
+pub fn complain(error: &anyhow::Error) {
+    to_stderr(&format!("error: {error:#}"));
+}
+
+fn to_stderr(line: &str) {
+    // There is nowhere to report that stderr is closed.
+    let _ = std::io::stderr().write_all((printable(line) + "\n").as_bytes());
+}
+
+pub fn announce(placement: &Placement, notes: &[String]) {
+    notes.iter().for_each(|line| note!("note: {line}"));
+    note!("placement: {placement}");
+}
+
+/// A progress bar, which shows only on a terminal and leaves no trace.
+#[derive(Default)]
+pub struct Bar(Option<ProgressBar>);
+
+impl Bar {
+    pub fn show(&mut self, label: &str, unit: &str, done: usize, total: usize) {
+        if self.0.is_none() {
+            self.start(label, total as u64, &format!("{{msg}} {{wide_bar}} {{pos}}/{{len}} {unit}, {{eta}} left"));
+        }
+        self.0.iter().for_each(|bar| bar.set_position(done as u64));
+    }
+
+    fn start(&mut self, label: &str, total: u64, template: &str) {
+        if !QUIET.load(Ordering::Relaxed) {
+            let style = ProgressStyle::with_template(template).expect("a valid template");
+            let bar = self.0.insert(ProgressBar::new(total).with_style(style).with_message(printable(label)));
+            bar.tick();
+        }
+    }
+}
+
+impl Progress for Bar {
+    fn begin(&mut self, label: &str, total_bytes: u64) {
+        if total_bytes == 0 || !std::io::stderr().is_terminal() {
+            return note(label);
+        }
+        self.start(label, total_bytes, "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
+    }
+
+    fn advance(&mut self, bytes: u64) {
+        self.0.iter().for_each(|bar| bar.inc(bytes));
+    }
+
+    fn end(&mut self) {
+        self.0.take().inspect(|bar| bar.finish_and_clear());
+    }
+}

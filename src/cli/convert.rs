@@ -1,0 +1,32 @@
+//! `pudu convert`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::console::Bar;
+use crate::import;
+use crate::quant::Type;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A folder with config.json and safetensors, or a Hugging Face repository
+    #[arg(value_name = "FOLDER|REPO")]
+    source: String,
+    /// The type of the weights: f32, f16, q8_0 or q4_0
+    #[arg(long = "type", alias = "outtype", value_name = "TYPE", value_parser = kind)]
+    kind: Type,
+    /// The GGUF file to write
+    #[arg(short, long, alias = "outfile", value_name = "FILE")]
+    output: PathBuf,
+}
+
+fn kind(name: &str) -> Result<Type> {
+    import::convertible(name).context("expected f32, f16, q8_0 or q4_0")
+}
+
+pub fn run(args: Args) -> Result<()> {
+    import::convert(&args.source, args.kind, &args.output, &mut Bar::default())?;
+    note!("wrote {}", args.output.display());
+    Ok(())
+}

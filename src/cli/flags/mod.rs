@@ -1,0 +1,9 @@
+//! The flags that several subcommands share, resolved into typed settings.
+
+mod answer;
+mod model;
+mod spelling;
+
+pub use answer::{Answer, Choices, Recipe};
+pub use model::{Gpu, GpuLayers, Load, Loading, Source, threads};
+pub use spelling::respell;

@@ -1,0 +1,145 @@
+//! Which model to load, and where to run it.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::backend::cpu::Isa;
+use crate::backend::opencl::Fp16;
+use crate::cli::console::Bar;
+use crate::engine::{DecodeOn, Settings};
+use crate::import;
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+#[command(next_help_heading = "Model")]
+pub struct Source {
+    /// A GGUF file, or the first part of a split one
+    #[arg(short, long, value_name = "FILE")]
+    model: Option<PathBuf>,
+    /// [-hf] A Hugging Face repository: downloaded once, and converted if it has no GGUF
+    #[arg(long, aliases = ["hf", "hfr"], value_name = "REPO[:TYPE]")]
+    hf_repo: Option<String>,
+}
+
+impl Source {
+    pub fn path(&self) -> Result<PathBuf> {
+        match &self.hf_repo {
+            Some(repo) => import::resolve(repo, &mut Bar::default()),
+            None => Ok(self.model.clone().unwrap_or_default()),
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Placement")]
+pub struct Gpu {
+    /// The OpenCL device, by a part of its name or its platform's
+    #[arg(long, alias = "dev", value_name = "NAME")]
+    device: Option<String>,
+    /// The OpenCL driver to load in place of the usual ones
+    #[arg(long, value_name = "PATH")]
+    opencl_lib: Option<PathBuf>,
+    /// Whether the GPU may compute in half precision
+    #[arg(long, default_value = "auto", value_name = "WHEN")]
+    gpu_fp16: Fp16,
+}
+
+impl Gpu {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            device: self.device.clone(),
+            opencl_library: self.opencl_lib.clone(),
+            gpu_fp16: self.gpu_fp16,
+            ..Settings::default()
+        }
+    }
+}
+
+/// All but the flags that `bench` takes lists for.
+#[derive(Args)]
+pub struct Loading {
+    #[command(flatten)]
+    pub source: Source,
+    /// Read the file into memory instead of mapping it
+    #[arg(long)]
+    no_mmap: bool,
+    #[command(flatten)]
+    gpu: Gpu,
+    /// Tokens of prompt and answer together; 0 is the trained length [default: that, up to 4096]
+    #[arg(short, long, value_name = "N")]
+    ctx_size: Option<usize>,
+    /// The most prompt tokens in one pass
+    #[arg(short, long, value_name = "N")]
+    batch_size: Option<std::num::NonZeroUsize>,
+    /// [-tb] Threads for the prompt [default: as -t]
+    #[arg(long, alias = "tb", value_name = "N", value_parser = threads)]
+    threads_batch: Option<usize>,
+    /// Where the layers of -ngl run once the prompt is done
+    #[arg(long, value_name = "WHERE")]
+    decode_on: Option<DecodeOn>,
+    /// The CPU's instruction set [default: the best that it has]
+    #[arg(long, value_name = "NAME")]
+    isa: Option<Isa>,
+}
+
+impl Loading {
+    pub fn settings(&self, threads: usize, GpuLayers(gpu_layers): GpuLayers) -> Settings {
+        let chosen = |count: &usize| *count > 0;
+        Settings {
+            context: self.ctx_size,
+            batch: self.batch_size.map(Into::into),
+            threads: Some(threads).filter(chosen),
+            prompt_threads: self.threads_batch.filter(chosen),
+            gpu_layers,
+            decode_on: self.decode_on,
+            isa: self.isa,
+            no_mmap: self.no_mmap,
+            ..self.gpu.settings()
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Load {
+    #[command(flatten)]
+    loading: Loading,
+    /// Threads [default: the fast cores]
+    #[arg(short, long, value_name = "N", value_parser = threads)]
+    threads: Option<usize>,
+    /// [-ngl] How many of the last layers run on OpenCL, the head counting as one; `auto` follows `pudu tune`
+    #[arg(long, aliases = ["ngl", "n-gpu-layers"], default_value = "auto", value_name = "N|all|auto")]
+    gpu_layers: GpuLayers,
+}
+
+impl Load {
+    pub fn path(&self) -> Result<PathBuf> {
+        self.loading.source.path()
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.loading.settings(self.threads.unwrap_or(0), self.gpu_layers)
+    }
+}
+
+/// A count of threads. llama.cpp's -1 and 0 both leave it to us, and come out as 0.
+pub fn threads(text: &str) -> Result<usize> {
+    Ok(if text == "-1" { 0 } else { text.parse()? })
+}
+
+#[derive(Clone, Copy)]
+pub struct GpuLayers(Option<usize>);
+
+impl FromStr for GpuLayers {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<GpuLayers, Self::Err> {
+        Ok(GpuLayers(match text {
+            "auto" => None,
+            "all" | "-1" => Some(usize::MAX),
+            _ => Some(text.parse().map_err(|_| "expected a number of layers, `all` or `auto`")?),
+        }))
+    }
+}

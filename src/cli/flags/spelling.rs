@@ -1,0 +1,90 @@
+//! llama.cpp's spellings: long flags with one dash, and values that start with a dash.
+
+use std::ffi::OsString;
+
+use clap::error::ErrorKind;
+use clap::{Arg, Command, Error};
+
+/// Rewrites each flag as `--name` or `--name=value`, which clap cannot mistake. A value is never changed.
+pub fn respell(mut root: Command, arguments: impl Iterator<Item = OsString>) -> Result<Vec<OsString>, Error> {
+    root.build();
+    let mut arguments = arguments.peekable();
+    let mut respelt: Vec<OsString> = arguments.next().into_iter().collect();
+    let command = arguments.peek().and_then(|first| root.find_subcommand(first)).unwrap_or(&root);
+    while let Some(argument) = arguments.next() {
+        let word = argument.to_str().unwrap_or_default();
+        if word == "--" {
+            respelt.extend([argument].into_iter().chain(arguments));
+            break;
+        }
+        let (flag, value) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
+        let Some(arg) = find(command, flag) else {
+            // Left to clap, `-rea` would be the stop string "ea". `-n64` is fine.
+            let name = flag.strip_prefix('-').unwrap_or_default();
+            let is_word = name.starts_with(char::is_alphabetic) && name.chars().all(|c| c.is_alphabetic() || c == '-');
+            if is_word {
+                let message = format!("{flag} is not a flag of this command; see --help\n");
+                return Err(Error::raw(ErrorKind::UnknownArgument, message));
+            }
+            respelt.push(argument);
+            continue;
+        };
+        let needs_value = value.is_none() && arg.get_num_args().is_some_and(|range| range.min_values() > 0);
+        let value = if needs_value { arguments.next() } else { value.map(OsString::from) };
+        // `-h` and `--help` differ.
+        let mut joined = OsString::from(if flag == "-h" { flag.into() } else { format!("--{}", long_name(arg)) });
+        if let Some(value) = value {
+            joined.extend([OsString::from("="), value]);
+        }
+        respelt.push(joined);
+    }
+    Ok(respelt)
+}
+
+fn long_name(arg: &Arg) -> &str {
+    arg.get_long().expect("every flag has a long name")
+}
+
+fn find<'a>(command: &'a Command, flag: &str) -> Option<&'a Arg> {
+    let name = flag.strip_prefix("--").or(flag.strip_prefix('-'))?;
+    command.get_arguments().filter(|arg| !arg.is_positional()).find(|arg| {
+        let short = arg.get_short().is_some_and(|short| flag == format!("-{short}"));
+        short || long_name(arg) == name || arg.get_all_aliases().is_some_and(|aliases| aliases.contains(&name))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn respelt(line: &str) -> Result<String, Error> {
+        let words = respell(crate::cli::Cli::command(), format!("pudu|{line}").split('|').map(OsString::from))?;
+        Ok(words[1..].join("|".as_ref()).into_string().unwrap())
+    }
+
+    #[test]
+    fn flags_are_rewritten_and_values_never() {
+        for (line, expected) in [
+            ("-ngl|99|-no-cnv|-tb=4", "--gpu-layers=99|--no-conversation|--threads-batch=4"),
+            (
+                "-p|-ngl|-sys|--|-r|- item|-n|-1",
+                "--prompt=-ngl|--system-prompt=--|--reverse-prompt=- item|--predict=-1",
+            ),
+            ("--prompt=-hf=x|-p|=|-p||-n64", "--prompt=-hf=x|--prompt==|--prompt=|-n64"),
+            ("-fa|-p|bench|-fa|on", "--flash-attn|--prompt=bench|--flash-attn|on"),
+            ("bench|-p|512|-r|3|-q", "bench|--prompt-tokens=512|--runs=3|--quiet"),
+            ("convert|-o|-ngl|--|-hf", "convert|--output=-ngl|--|-hf"),
+        ] {
+            assert_eq!(respelt(line).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn an_unknown_flag_is_not_read_as_a_known_one_with_a_value() {
+        for flag in ["-rea", "-fit", "-ctk", "-sp", "-mu", "-e"] {
+            assert!(respelt(flag).unwrap_err().to_string().contains(&format!("{flag} is not a flag")));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What SIGINT and SIGTERM do.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::console::Exit;
+use crate::backend::opencl;
+use crate::generate::Cancel;
+use crate::system::{self, TerminalModes};
+
+/// How long an answer has to end in order. A batch of the prompt may take longer, and is cut off.
+const GRACE: Duration = Duration::from_millis(500);
+
+struct State {
+    answer: Option<Cancel>,
+    chatting: bool,
+    terminal: Option<TerminalModes>,
+    ending: bool,
+}
+
+fn state() -> MutexGuard<'static, State> {
+    static STATE: Mutex<State> = Mutex::new(State { answer: None, chatting: false, terminal: None, ending: false });
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn watch() -> Result<()> {
+    system::on_termination(|ctrl_c| {
+        let mut now = state();
+        let answering = now.answer.as_ref().map(Cancel::cancel).is_some();
+        if ctrl_c && now.chatting && (answering || now.terminal.is_some()) {
+            return;
+        }
+        now.ending = true;
+        drop(now);
+        if answering {
+            std::thread::sleep(GRACE);
+        }
+        state().terminal.iter().for_each(TerminalModes::restore);
+        system::remove_unfinished();
+        opencl::abandon_build();
+        system::exit_now(Exit::Interrupted.status());
+    })
+    .context("cannot start a thread")
+}
+
+/// From now on Ctrl-C ends an answer and not the program.
+pub fn start_chat() {
+    let mut state = state();
+    (state.chatting, state.terminal) = (true, TerminalModes::save());
+}
+
+/// Lets a signal cancel the answer that `work` generates.
+pub fn during<T>(cancel: &Cancel, work: impl FnOnce() -> T) -> T {
+    state().answer = Some(cancel.clone());
+    let result = work();
+    state().answer = None;
+    result
+}
+
+/// Fails once a signal has asked the program to end.
+pub fn check() -> Result<()> {
+    if state().ending { Err(Exit::Interrupted.into()) } else { Ok(()) }
+}

@@ -1,0 +1,120 @@
+//! The command line: one file a subcommand, and the only code that prints.
+
+#[macro_use]
+mod console;
+
+mod bench;
+mod chat;
+mod check;
+mod convert;
+mod flags;
+mod input;
+mod inspect;
+mod interrupt;
+mod logits;
+mod perplexity;
+mod prompts;
+mod record;
+mod run;
+mod tokenize;
+mod tune;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::backend::opencl;
+use crate::text::printable;
+use console::Exit;
+
+/// Runs a GGUF language model on the CPU and on OpenCL. With no subcommand, it answers one prompt.
+#[derive(Parser)]
+#[command(name = "pudu", version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(args_override_self = true, arg_required_else_help = true, max_term_width = 110)]
+#[command(after_help = "Long flags also work with one dash, as in llama.cpp: -hf, -ngl, -tb, -sys, -no-cnv.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: run::Args,
+    /// Print nothing on stderr but an error
+    #[arg(short, long, alias = "log-disable", global = true, help_heading = "Options")]
+    quiet: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Talk with a model
+    Chat(chat::Args),
+    /// Make a GGUF from safetensors
+    Convert(convert::Args),
+    /// Fetch a model as -hf does, and print its path
+    Download {
+        #[arg(value_name = "REPO[:TYPE]")]
+        repo: String,
+    },
+    /// Time prefill and decode
+    Bench(bench::Args),
+    /// Find the fastest plan for this device and model, and save it
+    Tune(tune::Args),
+    /// Write the logits of every input token to a .npy file
+    Logits(logits::Args),
+    /// Measure how well a model predicts a text, as llama.cpp does
+    Perplexity(perplexity::Args),
+    /// Print a text's token ids
+    Tokenize(tokenize::Args),
+    /// List a file's metadata and tensors
+    Inspect(flags::Source),
+    /// List the CPU's instruction sets and the OpenCL devices
+    Devices(flags::Gpu),
+    /// Test every kernel against the scalar reference
+    Check(check::Args),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    crate::mapping::explain_truncation();
+    let arguments = flags::respell(Cli::command(), std::env::args_os()).unwrap_or_else(|error| error.exit());
+    let cli = Cli::parse_from(arguments);
+    console::set_quiet(cli.quiet);
+    let Err(error) = interrupt::watch().and_then(|()| dispatch(cli)) else { return ExitCode::SUCCESS };
+    let exit = error.downcast_ref::<Exit>();
+    if matches!(exit, None | Some(Exit::Usage(_))) {
+        console::complain(&error);
+    }
+    ExitCode::from(exit.map_or(1, Exit::status))
+}
+
+fn dispatch(cli: Cli) -> Result<()> {
+    let Some(command) = cli.command else { return run::run(cli.run) };
+    match command {
+        Command::Chat(args) => chat::run(args),
+        Command::Convert(args) => convert::run(args),
+        Command::Download { repo } => {
+            say!("{}", crate::import::resolve(&repo, &mut console::Bar::default())?.display())
+        }
+        Command::Bench(args) => bench::run(args),
+        Command::Tune(args) => tune::run(args),
+        Command::Logits(args) => logits::run(args),
+        Command::Perplexity(args) => perplexity::run(args),
+        Command::Tokenize(args) => tokenize::run(args),
+        Command::Inspect(source) => inspect::run(source),
+        Command::Devices(gpu) => devices(&gpu),
+        Command::Check(args) => check::run(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "pudu", &mut script);
+            console::write(&String::from_utf8(script)?)
+        }
+    }
+}
+
+fn devices(gpu: &flags::Gpu) -> Result<()> {
+    use crate::backend::cpu::{Isa, Threads};
+    let names: Vec<_> = Isa::available().iter().map(Isa::to_string).collect();
+    let Threads { prefill, decode } = Threads::detect();
+    say!("CPU: {} of {}; threads: {decode} for generation, {prefill} for the prompt", Isa::best(), names.join(", "))?;
+    opencl::survey(&gpu.settings().opencl()).to_string().lines().try_for_each(|line| say!("{}", printable(line)))
+}

@@ -1,0 +1,151 @@
+//! A run with no subcommand: one answer, or one for each line of `--prompts`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+
+use super::console::{self, Bar, Exit};
+use super::flags::{Answer, Load, Recipe};
+use super::record::Record;
+use super::{input, interrupt, prompts};
+use crate::engine::{Placement, Settings};
+use crate::generate::{Completion, Event, Prompt, Request, Session, StopReason};
+use crate::import::Progress;
+use crate::text::Message;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The prompt. With none of -p, -f and --prompts, it is read from stdin
+    #[arg(short, long, value_name = "TEXT", group = "input")]
+    prompt: Option<String>,
+    /// A file with the prompt; one closing newline is dropped
+    #[arg(short, long, value_name = "FILE", group = "input")]
+    file: Option<PathBuf>,
+    /// Answer each line of a JSON Lines file with a line of JSON
+    #[arg(long, value_name = "FILE", group = "input")]
+    prompts: Option<PathBuf>,
+    /// [-no-cnv] Continue the text as it is, with no chat template
+    #[arg(long, alias = "no-cnv", conflicts_with_all = ["system_prompt", "system_prompt_file"])]
+    no_conversation: bool,
+    /// Print one JSON object: the text, token counts, the stop reason, timings and the placement
+    #[arg(long)]
+    json: bool,
+    /// Add each token's log-probability and its N likeliest rivals to the JSON; implies --json
+    #[arg(long, value_name = "N")]
+    logprobs: Option<usize>,
+    #[command(flatten)]
+    load: Load,
+    #[command(flatten)]
+    answer: Answer,
+}
+
+/// A loaded model and the options for its answers.
+pub struct Runner<'a> {
+    args: &'a Args,
+    pub recipe: Recipe<'a>,
+    pub session: Session,
+    load_ms: f64,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if let Some(path) = &args.prompts {
+        let lines = prompts::read(path)?;
+        return prompts::run(Runner::new(&args, false)?, lines);
+    }
+    let text = match (&args.prompt, &args.file) {
+        (Some(text), _) => text.clone(),
+        (None, file) => input::prompt(file.as_deref())?,
+    };
+    if text.is_empty() && args.prompt.is_none() && args.file.is_none() {
+        bail!(Exit::Usage("no prompt: give -p TEXT or -f FILE, or pipe it in"));
+    }
+    let mut runner = Runner::new(&args, true)?;
+    let request = runner.request(runner.prompt(text)?);
+    let ids = runner.session.encode(&request)?;
+    runner.session.admit(&ids)?;
+    console::announce(&runner.session.placement(), runner.session.notes());
+
+    let json = args.json || args.logprobs.is_some();
+    let completion = answer(&mut runner.session, &request, &ids, None, !json)?;
+    let record = runner.record(&request, &completion);
+    if json {
+        say!("{}", serde_json::to_string(&record)?)?;
+    }
+    interrupt::check()?;
+    note!("{record}");
+    check_whole(&request, &completion)
+}
+
+impl<'a> Runner<'a> {
+    fn new(args: &'a Args, single_prompt: bool) -> Result<Runner<'a>> {
+        let (recipe, path) = (args.answer.recipe()?, args.load.path()?);
+        let start = Instant::now();
+        let session = recipe.load(&path, &Settings { single_prompt, ..args.load.settings() })?;
+        Ok(Runner { args, recipe, session, load_ms: start.elapsed().as_secs_f64() * 1e3 })
+    }
+
+    pub fn prompt(&self, text: String) -> Result<Prompt> {
+        if self.args.no_conversation || !self.session.has_chat_template() && self.recipe.system.is_none() {
+            return Ok(Prompt::Text(text));
+        }
+        ensure!(self.session.has_chat_template(), "-sys needs a chat template, and the model has none");
+        Ok(self.chat(vec![Message { role: "user".into(), content: text }]))
+    }
+
+    /// The command line's system prompt goes before messages that have none.
+    pub fn chat(&self, messages: Vec<Message>) -> Prompt {
+        let system = self.recipe.system.clone().filter(|_| messages.iter().all(|message| message.role != "system"));
+        Prompt::Chat(system.into_iter().chain(messages).collect())
+    }
+
+    pub fn request(&self, prompt: Prompt) -> Request {
+        Request { logprobs: self.args.logprobs, ..self.recipe.request(&self.session, prompt) }
+    }
+
+    pub fn record<'c>(&self, request: &Request, completion: &'c Completion) -> Record<'c> {
+        Record::new(request, completion, self.session.placement(), self.load_ms)
+    }
+}
+
+/// Generates one answer. With `stream`, its text and a closing newline go to stdout as they come.
+pub fn answer(
+    session: &mut Session,
+    request: &Request,
+    ids: &[u32],
+    next_prompt: Option<&[u32]>,
+    stream: bool,
+) -> Result<Completion> {
+    let Placement { batch, context, .. } = session.placement();
+    let (mut bar, mut written) = (Bar::default(), None);
+    let mut emit = |event: Event| match event {
+        Event::Prefill { done, total } if total > batch.max(256) => bar.show("prompt", "tokens", done, total),
+        Event::Prefilled => bar.end(),
+        Event::Text(text) if stream && !matches!(written, Some(Err(_))) => {
+            written = Some(console::write(text).inspect_err(|_| request.cancel.cancel()));
+        }
+        _ => {}
+    };
+    let completion = interrupt::during(&request.cancel, || session.complete(request, ids, next_prompt, &mut emit));
+    bar.end();
+    if written.transpose()?.is_some() || stream && completion.is_ok() {
+        console::write("\n")?;
+    }
+    let completion = completion?;
+    completion.notes.iter().for_each(|line| note!("note: {line}"));
+    if completion.stop_reason == StopReason::Context {
+        note!("note: stopped because the context of {context} tokens is full; -c sets its size");
+    }
+    Ok(completion)
+}
+
+/// Half a JSON document must not pass for a whole one.
+pub fn check_whole(request: &Request, completion: &Completion) -> Result<()> {
+    let cause = match completion.stop_reason {
+        StopReason::Length => "-n",
+        StopReason::Context => "the end of the context (-c)",
+        _ => return Ok(()),
+    };
+    ensure!(request.constraint.is_none(), "the constrained output is incomplete: {cause} cut it short");
+    Ok(())
+}

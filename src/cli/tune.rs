@@ -1,0 +1,33 @@
+//! `pudu tune`.
+
+use anyhow::Result;
+
+use super::flags::Load;
+use crate::backend::cpu::Isa;
+use crate::engine::tune::{ANSWER_TOKENS, PROMPT_TOKENS, tune};
+use crate::engine::{DecodeOn, Weights};
+use crate::text::printable;
+
+#[derive(clap::Args)]
+#[command(after_help = "-t, -ngl and --decode-on narrow the search: -ngl 0 tries only the CPU.")]
+pub struct Args {
+    #[command(flatten)]
+    load: Load,
+}
+
+pub fn run(Args { load }: Args) -> Result<()> {
+    let settings = load.settings();
+    let weights = Weights::open(&load.path()?, &settings)?;
+    say!("Tokens a second, and seconds for a prompt of {PROMPT_TOKENS} and an answer of {ANSWER_TOKENS} tokens:")?;
+    say!("{:>9} {:>9} {:>8}  plan", "prefill", "decode", "seconds")?;
+    let plan = tune(&weights, &settings, &mut |name, outcome| match outcome {
+        Ok(speed) => say!("{:9.1} {:9.1} {:8.2}  {name}", speed.prefill, speed.decode, speed.seconds()),
+        Err(cause) => say!("{:>9} {:>9} {:>8}  {name}: {}", "-", "-", "-", printable(&format!("{cause:#}"))),
+    })?;
+    let gpu = plan.gpu.as_ref().map_or("0".into(), |gpu| {
+        let handed_over = if gpu.decode_on == DecodeOn::Cpu { " --decode-on cpu" } else { "" };
+        format!("{}{handed_over} ({})", gpu.layers, gpu.tuning)
+    });
+    say!("best: -t {} -tb {} -ngl {gpu}", plan.threads, plan.prompt_threads)?;
+    say!("saved for -ngl auto in {}", plan.save(&weights, settings.isa.unwrap_or_else(Isa::best))?.display())
+}

@@ -1,0 +1,63 @@
+//! The placement that `tune` found best, kept for each model and processor.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{DecodeOn, Settings, Weights};
+use crate::backend::cpu::{Isa, Threads};
+use crate::backend::opencl::{Device, Tuning};
+use crate::system;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    pub threads: usize,
+    pub prompt_threads: usize,
+    pub gpu: Option<GpuPlan>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GpuPlan {
+    pub layers: NonZeroUsize,
+    pub decode_on: DecodeOn,
+    pub tuning: Tuning,
+    /// The device and driver that were measured, and how they were found.
+    pub identity: String,
+    pub device: Option<String>,
+    pub library: Option<PathBuf>,
+}
+
+impl Plan {
+    /// A missing or damaged plan is no plan.
+    pub fn saved(weights: &Weights, isa: Isa) -> Option<Plan> {
+        serde_json::from_slice(&std::fs::read(path(weights, isa).ok()?).ok()?).ok()
+    }
+
+    pub fn save(&self, weights: &Weights, isa: Isa) -> Result<PathBuf> {
+        let path = path(weights, isa)?;
+        system::write_atomically(&path, true, |out| Ok(serde_json::to_writer_pretty(out, self)?))?;
+        Ok(path)
+    }
+}
+
+impl GpuPlan {
+    pub fn open(&self, settings: &Settings) -> Result<Arc<Device>> {
+        let mut options = settings.opencl();
+        options.device = options.device.or(self.device.clone());
+        options.library = options.library.or(self.library.clone());
+        options.tuning = Some(self.tuning.clone());
+        let device = Device::open(&options)?;
+        ensure!(device.identity() == self.identity, "it was made for another device or driver");
+        Ok(device)
+    }
+}
+
+fn path(weights: &Weights, isa: Isa) -> Result<PathBuf> {
+    let model: String = weights.gguf.fingerprint()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    Ok(system::cache_dir()?.join(format!("plan-{model}-{isa}-{}.json", Threads::detect().prefill)))
+}

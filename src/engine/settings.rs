@@ -1,0 +1,61 @@
+//! What a user may choose about where and how a model runs.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::backend::cpu::Isa;
+use crate::backend::opencl::{self, Fp16};
+
+/// How to load a model. The default suits most devices; `None` always means "choose for me".
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Tokens of prompt and answer together; 0 is the length that the model was trained for.
+    /// By default at most 4096, and less where memory is short.
+    pub context: Option<usize>,
+    /// The most prompt tokens in one pass.
+    pub batch: Option<usize>,
+    /// Threads for generation, and for the prompt unless `prompt_threads` is set. By default, the fast cores.
+    pub threads: Option<usize>,
+    /// Threads for the prompt.
+    pub prompt_threads: Option<usize>,
+    /// How many of the last layers run on OpenCL, the output head counting as one.
+    /// By default the plan that `pudu tune` saved decides, and without one the CPU runs them all.
+    pub gpu_layers: Option<usize>,
+    /// Where those layers run once the prompt is done.
+    pub decode_on: Option<DecodeOn>,
+    /// The CPU's instruction set. By default, the best that it has.
+    pub isa: Option<Isa>,
+    /// The OpenCL device, by part of its name.
+    pub device: Option<String>,
+    /// The OpenCL driver to load in place of the usual ones.
+    pub opencl_library: Option<PathBuf>,
+    /// Whether the GPU may compute in half precision.
+    pub gpu_fp16: Fp16,
+    /// Read the file into memory instead of mapping it.
+    pub no_mmap: bool,
+    /// There will be one prompt, so [`DecodeOn::Cpu`] may free the GPU's copy of the weights after it.
+    pub single_prompt: bool,
+}
+
+/// Where generation runs when the prompt runs on the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum DecodeOn {
+    /// The cache is handed over, and the CPU runs every layer.
+    Cpu,
+    /// The layers stay where the prompt ran.
+    Gpu,
+}
+
+impl Settings {
+    pub(crate) fn opencl(&self) -> opencl::Options {
+        opencl::Options {
+            library: self.opencl_library.clone(),
+            device: self.device.clone(),
+            fp16: self.gpu_fp16,
+            ..Default::default()
+        }
+    }
+}

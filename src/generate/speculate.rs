@@ -1,0 +1,144 @@
+//! Guesses the next tokens by looking the last ones up earlier in the text, when that pays.
+//!
+//! Every token shows whether the lookup would have been right, drafted or not. So the odds are learnt
+//! for free, and prose that never repeats itself never pays for a draft.
+
+use std::time::Duration;
+
+use crate::engine::DECODE_OUTPUTS;
+
+/// Matches longer than this count as equally good.
+const LONGEST: usize = 6;
+/// Before anything is seen, the odds of a right guess after a match of each length.
+const FIRST_ODDS: [f32; LONGEST + 1] = [0.0, 0.15, 0.3, 0.5, 0.65, 0.75, 0.85];
+/// Until it is measured, what one more token adds to the time of a pass.
+const FIRST_COST: f32 = 0.2;
+/// How far one observation moves an estimate.
+const LEARNING: f32 = 0.15;
+
+/// The last `length` tokens also came just before position `next`.
+#[derive(Clone, Copy, Default)]
+struct Match {
+    length: usize,
+    next: usize,
+}
+
+pub struct Speculator {
+    found: Match,
+    odds: [f32; LONGEST + 1],
+    /// The time of a pass over `1 + index` tokens, relative to a pass over one.
+    costs: [f32; DECODE_OUTPUTS],
+    /// Seconds for a pass over one token.
+    single: Option<f32>,
+    /// The speed-up that a draft must promise.
+    margin: f32,
+}
+
+impl Speculator {
+    /// A `recurrent` model pays for a wrong guess again, by evaluating the right ones twice.
+    pub fn new(history: &[u32], recurrent: bool) -> Speculator {
+        Speculator {
+            found: find(history),
+            odds: FIRST_ODDS,
+            costs: std::array::from_fn(|drafted| 1.0 + FIRST_COST * drafted as f32),
+            single: None,
+            margin: if recurrent { 1.35 } else { 1.1 },
+        }
+    }
+
+    /// Appends up to `most` guesses to `history`: as many as promise the most tokens a second.
+    pub fn draft(&self, history: &mut Vec<u32>, most: usize) -> usize {
+        let (mut count, mut best) = (0, self.margin);
+        let (mut all_right, mut tokens) = (1.0, 1.0);
+        for drafted in 1..=most.min(DECODE_OUTPUTS - 1) {
+            all_right *= self.odds[(self.found.length + drafted - 1).min(LONGEST)];
+            tokens += all_right;
+            if tokens / self.costs[drafted] > best {
+                (count, best) = (drafted, tokens / self.costs[drafted]);
+            }
+        }
+        // A match near the end runs into the draft itself, which continues the repetition.
+        (0..count).for_each(|offset| history.push(history[self.found.next + offset]));
+        count
+    }
+
+    /// Learns from the token that `history` has just gained.
+    pub fn observe(&mut self, history: &[u32]) {
+        let Match { length, next } = self.found;
+        let right = length > 0 && history.last() == Some(&history[next]);
+        self.odds[length] += LEARNING * (f32::from(right) - self.odds[length]);
+        // Staying with a match that holds keeps the place in a text that is being copied.
+        self.found = if right && length == LONGEST { Match { length, next: next + 1 } } else { find(history) };
+    }
+
+    /// Learns from the time of a pass over one token and `drafted` guesses.
+    pub fn timed(&mut self, drafted: usize, time: Duration) {
+        // A pass that was preempted says little, so it counts as at most half as slow again.
+        let learn =
+            |estimate: &mut f32, seen: f32| *estimate += 2.0 * LEARNING * (seen.min(1.5 * *estimate) - *estimate);
+        let seconds = time.as_secs_f32();
+        match (drafted, &mut self.single) {
+            (0, single) => learn(single.get_or_insert(seconds), seconds),
+            (_, Some(single)) => learn(&mut self.costs[drafted], (seconds / *single).max(1.0)),
+            _ => {}
+        }
+    }
+}
+
+/// The longest earlier occurrence of the end of `history`, and the latest of those.
+fn find(history: &[u32]) -> Match {
+    let mut best = Match::default();
+    let Some((last, earlier)) = history.split_last() else { return best };
+    for (at, _) in earlier.iter().enumerate().rev().filter(|&(_, id)| id == last) {
+        let pairs = history[..=at].iter().rev().zip(history.iter().rev());
+        let length = pairs.take(LONGEST).take_while(|(a, b)| a == b).count();
+        if length > best.length {
+            best = Match { length, next: at + 1 };
+        }
+        if length == LONGEST {
+            break;
+        }
+    }
+    best
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The tokens drafted while `answer` is generated, where a pass takes `cost(drafted)` milliseconds.
+    fn drafted(prompt: &[u32], answer: &[u32], cost: impl Fn(usize) -> u64) -> usize {
+        let mut history = prompt.to_vec();
+        let (mut speculator, mut total) = (Speculator::new(&history, false), 0);
+        speculator.timed(0, Duration::from_millis(cost(0)));
+        for &id in answer {
+            let count = speculator.draft(&mut history.clone(), usize::MAX);
+            speculator.timed(count, Duration::from_millis(cost(count)));
+            total += count;
+            history.push(id);
+            speculator.observe(&history);
+        }
+        total
+    }
+
+    #[test]
+    fn a_draft_continues_the_longest_match() {
+        let mut history = vec![1, 2, 3, 4, 5, 6, 7, 8, 9, 6, 0, 1, 2, 3, 4, 5, 6];
+        assert_eq!(Speculator::new(&history, false).draft(&mut history, 3), 3);
+        assert_eq!(history[17..], [7, 8, 9]);
+        let mut repeating = [7, 8].repeat(4);
+        assert_eq!(Speculator::new(&repeating, false).draft(&mut repeating, 4), 4);
+        assert_eq!(repeating, [7, 8].repeat(6));
+    }
+
+    #[test]
+    fn it_backs_off_when_guesses_are_wrong_or_passes_are_dear() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let noise: Vec<u32> = (0..1000).map(|_| rng.u32(..40)).collect();
+        let (prompt, other) = noise.split_at(500);
+        let cheap = |drafted| 10 + drafted as u64;
+        assert!(drafted(prompt, prompt, cheap) > 3000);
+        assert!(drafted(prompt, other, cheap) < 50);
+        assert!(drafted(prompt, prompt, |drafted| 10 * (1 + drafted as u64)) < 300);
+    }
+}

@@ -1,0 +1,48 @@
+//! SIGINT and SIGTERM.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+
+/// Calls `handle` on a thread of its own for each SIGINT (with `true`) or SIGTERM. No handler is installed, so
+/// no system call is interrupted and no driver can replace it. Call it before any other thread starts.
+pub fn on_termination(handle: impl Fn(bool) + Send + 'static) -> std::io::Result<()> {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: sigemptyset fills the set before anything reads it.
+    let set = unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), libc::SIGINT);
+        libc::sigaddset(set.as_mut_ptr(), libc::SIGTERM);
+        libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
+        set.assume_init()
+    };
+    let wait = move || {
+        let mut signal = 0;
+        // SAFETY: both pointers are to live values.
+        while unsafe { libc::sigwait(&set, &mut signal) } == 0 {
+            handle(signal == libc::SIGINT);
+        }
+    };
+    std::thread::Builder::new().spawn(wait).map(drop)
+}
+
+/// Ends the process without running exit handlers, which a driver in the middle of a call may not survive.
+pub fn exit_now(status: u8) -> ! {
+    // SAFETY: _exit takes a number and does not return.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// The modes of the terminal on standard input, to put back if the process ends in the line editor.
+pub struct TerminalModes(libc::termios);
+
+impl TerminalModes {
+    pub fn save() -> Option<TerminalModes> {
+        let mut modes = MaybeUninit::zeroed();
+        // SAFETY: zeros are valid modes, and the pointer is to a live value.
+        unsafe { (libc::tcgetattr(0, modes.as_mut_ptr()) == 0).then(|| TerminalModes(modes.assume_init())) }
+    }
+
+    pub fn restore(&self) {
+        // SAFETY: the pointer is to a live value.
+        unsafe { libc::tcsetattr(0, libc::TCSANOW, &self.0) };
+    }
+}

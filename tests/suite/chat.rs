@@ -1,0 +1,116 @@
+//! `pudu chat`, in a pseudo-terminal that util-linux's `script` provides.
+
+use std::io::{Read, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
+
+use crate::support::{Run, Scratch, TEMPLATE, answer, command, launcher, shared_cache, tiny};
+
+struct Terminal {
+    child: Child,
+    output: Receiver<u8>,
+}
+
+impl Terminal {
+    fn start(arguments: &[&str]) -> Terminal {
+        let words = launcher().into_iter().chain(arguments.iter().map(|word| word.to_string()));
+        let line: String = words.map(|word| format!(" '{}'", word.replace('\'', r"'\''"))).collect();
+        let mut script = Command::new("script");
+        script.args(["-qefc", &format!("exec{line}"), "/dev/null"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        script.env("TERM", "xterm").env("SHELL", "/bin/sh").env("PUDU_CACHE", shared_cache());
+        let mut child = script.spawn().expect("`script` is installed");
+        let (screen, (sender, output)) = (std::io::BufReader::new(child.stdout.take().unwrap()), channel());
+        std::thread::spawn(move || screen.bytes().map_while(Result::ok).try_for_each(|byte| sender.send(byte)));
+        Terminal { child, output }
+    }
+
+    fn press(&mut self, keys: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(keys.as_bytes()).unwrap();
+    }
+
+    /// All that is shown up to and with `text`.
+    #[track_caller]
+    fn wait_for(&mut self, text: &str) -> String {
+        let mut shown = Vec::new();
+        while !shown.ends_with(text.as_bytes()) {
+            let byte = self.output.recv_timeout(Duration::from_secs(60));
+            shown.push(byte.unwrap_or_else(|_| panic!("no {text:?} in {:?}", String::from_utf8_lossy(&shown))));
+        }
+        String::from_utf8_lossy(&shown).into()
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+#[test]
+fn a_terminal_has_editing_history_and_a_ctrl_c_that_ends_only_the_answer() {
+    let scratch = Scratch::new();
+    // The template shows in an error what it was given, once the user says "show".
+    let showing = "{% if messages[-1].content == 'show' %}{{ raise_exception('saw ' ~ (messages | selectattr('role', \
+        'eq', 'user') | map(attribute='content') | join(','))) }}{% endif %}";
+    let (model, template) = (tiny("arch/llama"), scratch.file("template", format!("{showing}{TEMPLATE}")));
+    let mut terminal = Terminal::start(&[
+        "chat",
+        "-m",
+        &model,
+        "--chat-template-file",
+        &template,
+        "-c",
+        "999999",
+        "-l",
+        "65+99",
+        "-t",
+        "1",
+    ]);
+    for keys in ["ello\x01h\r", "\x1b[A!\r"] {
+        terminal.wait_for("> ");
+        terminal.press(keys);
+        terminal.wait_for("AAAA");
+        terminal.press("\x03");
+    }
+    for (keys, shown) in
+        [("dropped\x03", ""), ("show\r", "saw hello,hello!,show"), ("/clear\r", "cleared"), ("show\r", "saw show")]
+    {
+        // The line editor turns bracketed paste on as it starts to read.
+        terminal.wait_for("\x1b[?2004h");
+        terminal.press(keys);
+        terminal.wait_for(shown);
+    }
+    terminal.wait_for("\x1b[?2004h");
+    terminal.press("/exit\r");
+    assert!(terminal.child.wait().unwrap().success());
+}
+
+#[test]
+fn a_long_prompt_shows_a_progress_bar() {
+    let mut terminal = Terminal::start(&["-m", &tiny("arch/llama"), "-p", &"1".repeat(600), "-c", "600", "-n", "0"]);
+    assert!(terminal.wait_for("timings: ").contains("0/600 tokens"));
+}
+
+#[test]
+fn a_full_context_loses_its_oldest_turns_and_keeps_the_system_prompt() {
+    let scratch = Scratch::new();
+    let template = scratch.file("template", TEMPLATE);
+    for model in ["arch/gemma3", "arch/lfm2"] {
+        let flags =
+            ["--chat-template-file", &template, "-c", "100", "-b", "4", "--grammar", "root ::= [0-9]{8}", "-s", "1"];
+        let mut chat = command(["chat", "-m", &tiny(model), "-sys", "rules"]);
+        let input = format!("first\n{}\nsecond\nthird\n", "1".repeat(100));
+        let run = Run::with_input(chat.args(flags), input.as_bytes()).ok();
+        assert!(run.stderr.contains("more than the context of 100"), "{run:?}");
+        assert_eq!(run.stderr.matches("the oldest turn was dropped").count(), 1, "{run:?}");
+        let [first, second, third] = run.stdout.lines().collect::<Vec<_>>()[..] else { panic!("{run:?}") };
+
+        let continued = |past: String, turn: &str| {
+            let text = format!("[system]rules\n{past}\n[user]{turn}\n[assistant]");
+            answer(model, &[&flags[..], &["-no-cnv", "-p", &text]].concat())["text"].clone()
+        };
+        assert_eq!(continued(format!("[user]first\n[assistant]{first}"), "second"), second);
+        assert_eq!(continued(format!("[user]second\n[assistant]{second}"), "third"), third);
+    }
+}

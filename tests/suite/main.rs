@@ -1,0 +1,10 @@
+//! The tests of the binary and of the public API, in one program to save link time.
+
+mod chat;
+mod command_line;
+mod conformance;
+mod generation;
+mod library;
+mod placement;
+mod reuse;
+mod support;
