@@ -2,6 +2,7 @@
 //
 // A group takes TILE_ROWS rows: LANES items lie across them, with ROWS rows each, and SLICES
 // along them. The input passes through local memory in chunks, of which an item takes DEPTH units.
+// Past the last unit the staged input is 0, so that no branch keeps the loads from going out early.
 
 #define SLICES (GROUP / LANES)
 #define ROWS (TILE_ROWS / LANES)
@@ -23,10 +24,11 @@ typedef uint8 Input;
 
 INLINE float stage(local Staged *staged, global const float *x, global const float *norm, uint from, uint units) {
     float squares = 0.0f;
-    for (uint i = get_local_id(0); i < 2 * min((uint)CHUNK, units - from); i += GROUP) {
-        float16 v = ((global const float16 *)x)[2 * from + i];
+    for (uint i = get_local_id(0); i < 2 * CHUNK; i += GROUP) {
+        uint at = min(2 * from + i, 2 * units - 1);
+        float16 v = ((global const float16 *)x)[at] * (at == 2 * from + i ? 1.0f : 0.0f);
         squares += sum16(v * v);
-        if (norm) v *= ((global const float16 *)norm)[2 * from + i];
+        if (norm) v *= ((global const float16 *)norm)[at];
         float peak = fmax(peak16(v), 1e-30f), scale = peak / 127.0f;
         float16 codes = rint(v * (127.0f / peak));
         staged[2 * i] = as_uint4(convert_char16_sat(codes));
@@ -38,7 +40,7 @@ INLINE float stage(local Staged *staged, global const float *x, global const flo
 INLINE Input input(local const Staged *staged, uint run) { return (uint8)(staged[2 * run], staged[2 * run + 1]); }
 
 INLINE float product(Run w, Input x) {
-    uint4 codes = BIAS == 128 ? w.codes ^ 128 * BYTES : w.codes;
+    uint4 codes = BIAS == 128 ? w.codes ^ 128 * BYTES : BITS(w.codes, 0, WIDTH);
     int sum = DOT(codes.x, x.s0, DOT(codes.y, x.s1, DOT(codes.z, x.s2, DOT(codes.w, x.s3, 0))));
     return w.scale * (sum * as_float(x.s4) - BIAS % 128 * as_float(x.s5)) + w.min * as_float(x.s5);
 }
@@ -54,10 +56,10 @@ INLINE float stage(local Staged *staged, global const float *x, global const flo
     float4 squares = 0.0f;
     UNROLL for (uint n = 0; n < DIV_UP(8 * CHUNK, GROUP); n++) {
         uint i = n * GROUP + get_local_id(0), at = min(8 * from + i, 8 * units - 1);
-        float4 v = ((global const float4 *)x)[at];
+        float4 v = ((global const float4 *)x)[at] * (i < 8 * CHUNK && at == 8 * from + i ? 1.0f : 0.0f);
         float4 weight = norm ? ((global const float4 *)norm)[at] : (float4)(1.0f);
         if (i < 8 * CHUNK) staged[i + i / 8] = v * weight;
-        if (i < 8 * CHUNK && at == 8 * from + i) squares += v * v;
+        squares += v * v;
     }
     return sum4(squares);
 }
@@ -102,11 +104,10 @@ KERNEL void matvec(int first, int tokens, int out_first, WEIGHT_PARAMETERS, int 
         squares += stage(staged, x, norm, from, units);
         barrier(CLK_LOCAL_MEM_FENCE);
         UNROLL for (int d = 0; d < DEPTH; d++)
-            if (from + d * SLICES + slice < units)
-                UNROLL for (int second = 0; second < 2; second++) {
-                    Input values = input(staged, run_index(d * SLICES + slice, second));
-                    UNROLL for (int r = 0; r < ROWS; r++) sums[r] += product(runs[d][second][r], values);
-                }
+            UNROLL for (int second = 0; second < 2; second++) {
+                Input values = input(staged, run_index(d * SLICES + slice, second));
+                UNROLL for (int r = 0; r < ROWS; r++) sums[r] += product(runs[d][second][r], values);
+            }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 

@@ -5,7 +5,8 @@
 // block's codes, then TAILS planes of 16-bit values, the rest of its bytes in their file order.
 //
 // A block is BLOCK_UNITS units. A unit is two runs of 16 weights that share their words, and
-// whose columns lie GAP runs apart. Weight = scale * (code - BIAS) + min, a code being a byte.
+// whose columns lie GAP runs apart. Weight = scale * (code - BIAS) + min, where a code is the
+// low WIDTH bits of a byte.
 
 #define TILE 32
 #define BLOCK_WORDS (TILE * WORDS + TILE * TAILS / 8)
@@ -24,7 +25,10 @@
 #define TAIL_HALF(i) vload_half((i) * TILE + lane, (global const half *)(weights + block + WORDS * TILE))
 
 #define BYTES 0x01010101u
-#define BITS(word, shift, width) ((word) >> (uint)(shift) & ((1u << (width)) - 1) * BYTES)
+#define MASK(width) ((1u << (width)) - 1)
+#define BITS(word, shift, width) ((word) >> (uint)(shift) & MASK(width) * BYTES)
+// In each byte, `width` bits of `low` with those of `high` above them.
+#define JOIN(low, width, high) (((low) & MASK(width) * BYTES) | ((high) << (width) & ~(MASK(width) * BYTES)))
 
 #if defined(Q2_K) || defined(Q3_K) || defined(Q6_K)
 #define GAP 4
@@ -41,8 +45,8 @@
 // Which sixteen columns run `second` (0 or 1) of a unit multiplies.
 INLINE uint run_index(uint unit, uint second) { return unit / GAP * 2 * GAP + unit % GAP + second * GAP; }
 
-// Moves each of sixteen bits to the fifth bit of a byte.
-INLINE uint4 fifth_bits(uint bits) { return ((((uint4)(bits) >> (uint4)(0, 4, 8, 12) & 15u) * 0x00204081u) & BYTES) << 4; }
+// Moves each of sixteen bits to the lowest bit of a byte.
+INLINE uint4 spread(uint bits) { return ((uint4)(bits) >> (uint4)(0, 4, 8, 12) & 15u) * 0x00204081u; }
 
 // The IQ4 value of each byte's code, plus 128: a tree of selections, since a table would diverge.
 INLINE uint4 iq4_values(uint4 codes) {
@@ -66,6 +70,8 @@ typedef struct {
     uint4 codes;
 #endif
     float scale, min;
+    // 0, though the compiler cannot tell.
+    uint zero;
 } Run;
 
 INLINE Run load_run(WEIGHT_PARAMETERS, uint units, uint row, uint unit, uint second) {
@@ -74,56 +80,68 @@ INLINE Run load_run(WEIGHT_PARAMETERS, uint units, uint row, uint unit, uint sec
     Run run;
     run.scale = 1.0f;
     run.min = 0.0f;
+    run.zero = get_global_offset(0);
 #if defined(F32)
     run.codes = (uint16)(WORD(4 * r), WORD(4 * r + 1), WORD(4 * r + 2), WORD(4 * r + 3));
 #elif defined(F16) || defined(BF16)
     run.codes = (uint8)(WORD(2 * r), WORD(2 * r + 1));
 #elif defined(Q4_0)
+#define WIDTH 4
 #define BIAS 8
-    run.codes = BITS(WORD(0), nibble, 4);
+    run.codes = WORD(0) >> nibble;
     run.scale = TAIL_HALF(0);
 #elif defined(Q4_1)
+#define WIDTH 4
 #define BIAS 0
-    run.codes = BITS(WORD(0), nibble, 4);
+    run.codes = WORD(0) >> nibble;
     run.scale = TAIL_HALF(0);
     run.min = TAIL_HALF(1);
 #elif defined(Q5_0)
+#define WIDTH 5
 #define BIAS 16
-    run.codes = BITS(WORD(0), nibble, 4) | fifth_bits(TAIL(1 + r));
+    run.codes = JOIN(WORD(0) >> nibble, 4, spread(TAIL(1 + r)));
     run.scale = TAIL_HALF(0);
 #elif defined(Q5_1)
+#define WIDTH 5
 #define BIAS 0
-    run.codes = BITS(WORD(0), nibble, 4) | fifth_bits(TAIL(2 + r));
+    run.codes = JOIN(WORD(0) >> nibble, 4, spread(TAIL(2 + r)));
     run.scale = TAIL_HALF(0);
     run.min = TAIL_HALF(1);
 #elif defined(Q8_0)
+#define WIDTH 8
 #define BIAS 128
     run.codes = WORD(r) ^ 128 * BYTES;
     run.scale = TAIL_HALF(0);
 #elif defined(IQ4_NL)
+#define WIDTH 8
 #define BIAS 128
-    run.codes = iq4_values(BITS(WORD(0), nibble, 4));
+    run.codes = iq4_values(WORD(0) >> nibble);
     run.scale = TAIL_HALF(0);
 #elif defined(IQ4_XS)
+#define WIDTH 8
 #define BIAS 128
-    run.codes = iq4_values(BITS(WORD(u), nibble, 4));
+    run.codes = iq4_values(WORD(u) >> nibble);
     run.scale = TAIL_HALF(0) * ((int)((TAIL(2 + u / 4) >> u % 4 * 4 & 15) | (TAIL(1) >> 2 * u & 3) << 4) - 32);
 #elif defined(Q2_K)
+#define WIDTH 2
 #define BIAS 0
-    run.codes = BITS(WORD(u / 4 * 2 + u % 2), (u & 2) + nibble, 2);
+    run.codes = WORD(u / 4 * 2 + u % 2) >> (u & 2) >> nibble;
     run.scale = TAIL_HALF(8) * (TAIL_BYTE(r) & 15);
     run.min = -TAIL_HALF(9) * (TAIL_BYTE(r) >> 4);
 #elif defined(Q3_K)
+#define WIDTH 3
 #define BIAS 4
-    run.codes = BITS(WORD(2 + u / 4 * 2 + u % 2), (u & 2) + nibble, 2) | BITS(WORD(u % 2), r / 2, 1) << 2;
+    run.codes = JOIN(WORD(2 + u / 4 * 2 + u % 2) >> (u & 2) >> nibble, 2, WORD(u % 2) >> r / 2);
     uint low = TAIL_BYTE(r % 8) >> r / 8 * 4 & 15, high = TAIL_BYTE(8 + r % 4) >> r / 4 * 2 & 3;
     run.scale = TAIL_HALF(6) * ((int)(low | high << 4) - 32);
 #elif defined(Q4_K) || defined(Q5_K)
 #define BIAS 0
 #ifdef Q4_K
-    run.codes = BITS(WORD(u), nibble, 4);
+#define WIDTH 4
+    run.codes = WORD(u) >> nibble;
 #else
-    run.codes = BITS(WORD(2 + u), nibble, 4) | BITS(WORD(u % 2), r / 2, 1) << 4;
+#define WIDTH 5
+    run.codes = JOIN(WORD(2 + u) >> nibble, 4, WORD(u % 2) >> r / 2);
 #endif
     // The six-bit scales and minimums of both runs at once, a byte each.
     uint low = TAIL(2 + u / 2 % 2) | TAIL(4 + u / 2 % 2) << 16, rest = TAIL(6 + u / 2 % 2);
@@ -131,21 +149,23 @@ INLINE Run load_run(WEIGHT_PARAMETERS, uint units, uint row, uint unit, uint sec
     run.scale = TAIL_HALF(0) * (six & 63);
     run.min = -TAIL_HALF(1) * (six >> 16 & 63);
 #elif defined(Q6_K)
+#define WIDTH 6
 #define BIAS 32
-    run.codes = BITS(WORD(u), nibble, 4) | BITS(WORD(8 + u / 4 * 2 + u % 2), (u & 2) + nibble, 2) << 4;
+    run.codes = JOIN(WORD(u) >> nibble, 4, WORD(8 + u / 4 * 2 + u % 2) >> (u & 2) >> nibble);
     run.scale = TAIL_HALF(8) * as_char((uchar)TAIL_BYTE(r));
 #endif
     return run;
 }
 
 #ifdef BIAS
-// GPUs convert integers slowly. A byte set into the mantissa of a power of two costs one subtraction.
-INLINE float2 two_codes(uint bytes) {
-    return (float2)(as_float((bytes & 0xFF) | 0x4B000000) - (0x1p23f + BIAS),
-                    as_float((bytes & 0xFF00) | 0x47000000) - (0x1p15f + BIAS));
+// GPUs convert integers slowly, but a code set into the mantissa of a power of two costs one
+// subtraction. With the power in a register rather than a literal, masking and setting are one step.
+INLINE float2 two_codes(uint bytes, uint zero) {
+    return (float2)(as_float((bytes & MASK(WIDTH)) | (zero + 0x4B000000)) - (0x1p23f + BIAS),
+                    as_float((bytes & MASK(WIDTH) << 8) | (zero + 0x47000000)) - (0x1p15f + BIAS));
 }
 
-INLINE float4 four_codes(uint bytes) { return (float4)(two_codes(bytes), two_codes(bytes >> 16)); }
+#define FOUR_CODES(bytes) two_codes(bytes, run.zero), two_codes(bytes >> 16, run.zero)
 #endif
 
 // A run's weights before its scale and minimum.
@@ -157,6 +177,6 @@ INLINE float16 unscaled(Run run) {
 #elif defined(BF16)
     return as_float16(convert_uint16(as_ushort16(run.codes)) << 16);
 #else
-    return (float16)(four_codes(run.codes.x), four_codes(run.codes.y), four_codes(run.codes.z), four_codes(run.codes.w));
+    return (float16)(FOUR_CODES(run.codes.x), FOUR_CODES(run.codes.y), FOUR_CODES(run.codes.z), FOUR_CODES(run.codes.w));
 #endif
 }
