@@ -160,12 +160,10 @@ INLINE Run load_run(WEIGHT_PARAMETERS, uint units, uint row, uint unit, uint sec
 #ifdef BIAS
 // GPUs convert integers slowly, but a code set into the mantissa of a power of two costs one
 // subtraction. With the power in a register rather than a literal, masking and setting are one step.
-INLINE float2 two_codes(uint bytes, uint zero) {
-    return (float2)(as_float((bytes & MASK(WIDTH)) | (zero + 0x4B000000)) - (0x1p23f + BIAS),
-                    as_float((bytes & MASK(WIDTH) << 8) | (zero + 0x47000000)) - (0x1p15f + BIAS));
-}
-
-#define FOUR_CODES(bytes) two_codes(bytes, run.zero), two_codes(bytes >> 16, run.zero)
+#define CODE(bytes, bit) \
+    (as_float(((bytes) & MASK(WIDTH) << (bit)) | (run.zero + ((150 - (bit)) << 23))) - (float)((1 << 23 >> (bit)) + BIAS))
+#define FOUR_CODES(bytes) \
+    CODE(bytes, 0), CODE(bytes, 8), WIDTH < 8 ? CODE(bytes, 16) : CODE(bytes >> 16, 0), CODE(bytes >> 16, 8)
 #endif
 
 // A run's weights before its scale and minimum.

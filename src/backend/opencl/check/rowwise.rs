@@ -29,7 +29,7 @@ pub fn norm(program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
 
 /// The error is the share of rows with a wrong id.
 pub fn argmax(program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
-    let size = (8 * program.group + rng.usize(..100)) | 1;
+    let size = (32 * program.group + rng.usize(4..100)) | 1;
     let (early, late) = (rng.usize(..size / 2), rng.usize(size / 2..size));
     let cases: [(&[(usize, f32)], u32); 5] = [
         (&[(size - 1, -0.5)], size as u32 - 1),
