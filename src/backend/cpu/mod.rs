@@ -11,9 +11,11 @@ mod recurrent;
 mod stage;
 mod team;
 mod topology;
+mod workload;
 mod workspace;
 
 pub use check::check;
 pub use kernel::Isa;
 pub use stage::{CpuStage, memory_needed};
 pub use topology::Threads;
+pub use workload::repeat_product;

@@ -18,8 +18,8 @@ pub struct Sizes {
     /// The outputs of one phase of projections, side by side.
     pub projected: usize,
     /// One thread's working rows.
-    rows: usize,
-    row_bytes: usize,
+    pub rows: usize,
+    pub row_bytes: usize,
 }
 
 impl Sizes {

@@ -81,7 +81,7 @@ impl<const KIND: u32> Band<'_, KIND> {
             let weights = array!(r in R => {
                 let from = w[r].as_ptr().wrapping_add(at * Self::BYTES);
                 if T == 1 {
-                    s.prefetch(from.wrapping_add(R * w[0].len()));
+                    s.prefetch(from, R * w[0].len());
                 }
                 // SAFETY: the range lies within every row, and a whole vector is left of it.
                 unsafe {

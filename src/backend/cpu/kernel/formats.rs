@@ -24,12 +24,6 @@ impl Coding {
     const fn with_minimums(bits: usize, spans: usize) -> Coding {
         Coding { spans, bits, offset: 0, minimums: true }
     }
-
-    /// The words of four codes that make up one span.
-    #[inline(always)]
-    pub fn words(self, span: usize) -> std::ops::Range<usize> {
-        span * 8 / self.spans..(span + 1) * 8 / self.spans
-    }
 }
 
 /// One group of `LANES` rows. Scales and minimums have a lane for each row and an entry for each span.
@@ -41,54 +35,64 @@ pub struct Unpacked<S: Integers> {
     pub minimums: [S::F; 2],
 }
 
-/// The same block of `LANES` consecutive rows.
+/// The same block of `LANES` consecutive rows. Positions are bytes from the block's start.
+pub trait Blocks<S: Integers>: Copy {
+    /// 16 bytes of codes, in the order that the kernel wants.
+    fn bytes(self, at: usize) -> [S::I; 4];
+    /// 16 bytes of packed scales, transposed.
+    fn words(self, at: usize) -> [S::I; 4];
+    fn half(self, at: usize) -> S::F;
+
+    #[inline(always)]
+    fn bytes32(self, at: usize) -> [S::I; 8] {
+        let ([a, b, c, d], [e, f, g, h]) = (self.bytes(at), self.bytes(at + 16));
+        [a, b, c, d, e, f, g, h]
+    }
+
+    /// The 32 codes of 16 bytes: the low nibbles, then the high ones.
+    #[inline(always)]
+    fn nibbles(self, s: S, at: usize) -> [S::I; 8] {
+        let bytes = self.bytes(at);
+        array!(j in 8 => s.field(bytes[j % 4], j / 4 * 4, 4))
+    }
+}
+
+/// Blocks where the file has them.
 #[derive(Clone, Copy)]
-pub struct Blocks<S> {
+pub struct InPlace<S> {
     s: S,
     first: *const u8,
     stride: usize,
     transposed: bool,
 }
 
-impl<S: Integers> Blocks<S> {
+impl<S> InPlace<S> {
     /// Codes come out with a word of every row in each vector if `transposed`, else as `load_rows` gives them.
     ///
     /// # Safety
     /// `first` and each of the next `LANES - 1` multiples of `stride` must start a whole block of the format read.
     #[inline(always)]
     pub unsafe fn new(s: S, first: *const u8, stride: usize, transposed: bool) -> Self {
-        Blocks { s, first, stride, transposed }
+        InPlace { s, first, stride, transposed }
     }
+}
 
+impl<S: Integers> Blocks<S> for InPlace<S> {
     #[inline(always)]
-    fn load(self, at: usize, transposed: bool) -> [S::I; 4] {
-        // SAFETY: the formats below read only within their block, which `new` was promised.
+    fn bytes(self, at: usize) -> [S::I; 4] {
+        // SAFETY: the formats read only within their block, which `new` was promised.
         let rows = unsafe { self.s.load_rows(self.first.add(at), self.stride) };
-        if transposed { self.s.transpose(rows) } else { rows }
+        if self.transposed { self.s.transpose(rows) } else { rows }
     }
 
-    /// 16 bytes of packed scales.
     #[inline(always)]
     fn words(self, at: usize) -> [S::I; 4] {
-        self.load(at, true)
-    }
-
-    #[inline(always)]
-    fn bytes32(self, at: usize) -> [S::I; 8] {
-        let halves = [self.load(at, self.transposed), self.load(at + 16, self.transposed)];
-        array!(j in 8 => halves[j / 4][j % 4])
-    }
-
-    /// The 32 codes of 16 bytes: the low nibbles, then the high ones.
-    #[inline(always)]
-    fn nibbles(self, at: usize) -> [S::I; 8] {
-        let bytes = self.load(at, self.transposed);
-        array!(j in 8 => self.s.field(bytes[j % 4], j / 4 * 4, 4))
+        InPlace { transposed: true, ..self }.bytes(at)
     }
 
     #[inline(always)]
     fn half(self, at: usize) -> S::F {
-        // SAFETY: as in `load`.
+        // SAFETY: as in `bytes`.
         unsafe { self.s.gather_f16(self.first.add(at), self.stride) }
     }
 }
@@ -101,7 +105,7 @@ pub trait Format {
     const ANY_ORDER: bool = !matches!(Self::KIND, Type::Q5_0 | Type::Q5_1);
 
     /// Calls `emit` with each group of the block in turn.
-    fn unpack<S: Integers>(s: S, blocks: Blocks<S>, emit: impl FnMut(usize, Unpacked<S>));
+    fn unpack<S: Integers>(s: S, blocks: impl Blocks<S>, emit: impl FnMut(usize, Unpacked<S>));
 
     /// Formats of whole signed bytes carry an offset only where the instructions need unsigned codes.
     #[inline(always)]
@@ -121,7 +125,7 @@ macro_rules! formats {
                 const CODING: Coding = $coding;
 
                 #[inline(always)]
-                fn unpack<S: Integers>($s: S, $blocks: Blocks<S>, mut $emit: impl FnMut(usize, Unpacked<S>)) $body
+                fn unpack<S: Integers>($s: S, $blocks: impl Blocks<S>, mut $emit: impl FnMut(usize, Unpacked<S>)) $body
             }
         )*
 
@@ -141,11 +145,11 @@ pub trait Visitor {
 
 formats! {
     Q4_0: Coding::centred(4, 1), |s, b, emit| {
-        emit(0, group(b.nibbles(2), b.half(0), s.splat(0.0)));
+        emit(0, group(b.nibbles(s, 2), b.half(0), s.splat(0.0)));
     }
 
-    Q4_1: Coding::with_minimums(4, 1), |_s, b, emit| {
-        emit(0, group(b.nibbles(4), b.half(0), b.half(2)));
+    Q4_1: Coding::with_minimums(4, 1), |s, b, emit| {
+        emit(0, group(b.nibbles(s, 4), b.half(0), b.half(2)));
     }
 
     Q5_0: Coding::centred(5, 1), |s, b, emit| {
@@ -162,7 +166,7 @@ formats! {
     }
 
     IQ4_NL: Coding::centred(8, 1), |s, b, emit| {
-        emit(0, group(non_linear(s, b.nibbles(2)), b.half(0), s.splat(0.0)));
+        emit(0, group(non_linear(s, b.nibbles(s, 2)), b.half(0), s.splat(0.0)));
     }
 
     IQ4_XS: Coding::centred(8, 1), |s, b, emit| {
@@ -170,7 +174,7 @@ formats! {
         for g in 0..8 {
             let scale = s.join(s.shift_right(low, 4 * g), 0, 4, s.field(s.shift_right(high, 16 + 2 * g), 0, 2));
             let scale = s.byte_to_float(s.add_bytes(scale, s.splat_byte(-32i8 as u8)), 0);
-            emit(g, group(non_linear(s, b.nibbles(8 + 16 * g)), s.mul(d, scale), s.splat(0.0)));
+            emit(g, group(non_linear(s, b.nibbles(s, 8 + 16 * g)), s.mul(d, scale), s.splat(0.0)));
         }
     }
 
@@ -254,8 +258,8 @@ fn span_scales<S: Integers>(s: S, d: S::F, word: S::I, g: usize) -> [S::F; 2] {
 
 /// A word of fifth bits at `at`, then nibbles.
 #[inline(always)]
-fn five_bits<S: Integers>(s: S, b: Blocks<S>, at: usize) -> [S::I; 8] {
-    let (high, low) = (b.words(at)[0], b.nibbles(at + 4));
+fn five_bits<S: Integers>(s: S, b: impl Blocks<S>, at: usize) -> [S::I; 8] {
+    let (high, low) = (b.words(at)[0], b.nibbles(s, at + 4));
     array!(j in 8 => {
         // The product puts one of the four bits at bit 4 of each byte.
         let spread = s.mul_words(s.and(s.shift_right(high, 4 * j), s.splat_word(15)), s.splat_word(0x0204_0810));
@@ -279,7 +283,7 @@ struct SixBitScales<S: Integers> {
 
 impl<S: Integers> SixBitScales<S> {
     #[inline(always)]
-    fn new(s: S, b: Blocks<S>) -> Self {
+    fn new(s: S, b: impl Blocks<S>) -> Self {
         let [_, scales, minimums, rest] = b.words(0);
         SixBitScales {
             d: b.half(0),

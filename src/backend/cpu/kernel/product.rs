@@ -3,7 +3,7 @@
 //! Every kernel here gives the scalar one's bits: a span's integer sum is exact, and each output
 //! takes its spans in order, as `sum = fma(dot * activation scale, weight scale, sum)`.
 
-use super::formats::{self, Blocks, Coding, Format, Unpacked, Visitor};
+use super::formats::{self, Coding, Format, InPlace, Unpacked, Visitor};
 use super::simd::{Integers, array, unroll};
 use super::{BAND, DECODE_TOKENS, Quantised};
 use crate::quant::{GROUP, Type};
@@ -50,11 +50,11 @@ impl<'a> Job<'a> {
         row: usize,
         block: usize,
         turn: bool,
-    ) -> Blocks<S> {
+    ) -> InPlace<S> {
         // SAFETY: the caller's promise.
         unsafe {
             let first = self.weights.as_ptr().add(row * self.stride() + block * W::KIND.block_bytes());
-            Blocks::new(s, first, self.stride(), turn)
+            InPlace::new(s, first, self.stride(), turn)
         }
     }
 
@@ -65,7 +65,7 @@ impl<'a> Job<'a> {
         let share = rows * W::KIND.block_bytes();
         let ahead = self.weights.as_ptr().wrapping_add((row + rows) * self.stride() + block * share);
         for line in 0..share.div_ceil(64) {
-            s.prefetch(ahead.wrapping_add(64 * line));
+            s.prefetch(ahead, 64 * line);
         }
     }
 }
@@ -150,7 +150,7 @@ pub fn decode<S: Integers, W: Format, const T: usize>(s: S, job: Job, out: &mut 
 pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize> {
     /// A last change to a group on its way into the panel.
     #[inline(always)]
-    fn arrange(_s: S, group: Unpacked<S>) -> Unpacked<S> {
+    fn arrange(_coding: Coding, group: Unpacked<S>) -> Unpacked<S> {
         group
     }
 
@@ -259,7 +259,11 @@ fn pack<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, const R: us
                 #[inline(always)]
                 |g, group| {
                     let codes = array!(j in 8 => s.add_bytes(group.codes[j], shift));
-                    groups[g][v / R][v % R] = K::arrange(s, Unpacked { codes, ..group });
+                    let (group, slot) = (K::arrange(coding, Unpacked { codes, ..group }), &mut groups[g][v / R][v % R]);
+                    (slot.codes, slot.scales) = (group.codes, group.scales);
+                    if coding.minimums {
+                        slot.minimums = group.minimums;
+                    }
                 },
             );
         }

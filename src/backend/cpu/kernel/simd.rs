@@ -68,7 +68,7 @@ pub trait Floats: Copy + Send + Sync + 'static {
     fn sum(self, a: Self::F) -> f32;
     fn largest(self, a: Self::F) -> f32;
     /// A hint, so any address will do.
-    fn prefetch(self, at: *const u8);
+    fn prefetch(self, at: *const u8, offset: usize);
 
     /// One band of a quantised matrix times the activations.
     fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]);
@@ -121,7 +121,7 @@ pub trait Integers: Floats {
         self.and(self.shift_right(bytes, from), self.splat_byte((1 << width) - 1))
     }
 
-    /// In each byte, the `bits` lowest bits of `low >> from` below the small number `high`.
+    /// In each byte, the `bits` (2 or 4) lowest bits of `low >> from` below the small number `high`.
     #[inline(always)]
     fn join(self, low: Self::I, from: usize, bits: usize, high: Self::I) -> Self::I {
         self.or(self.field(low, from, bits), self.shift_left(high, bits))

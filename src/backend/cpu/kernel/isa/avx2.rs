@@ -58,7 +58,7 @@ impl Floats for Avx2 {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         };
-        fn prefetch(at: *const u8) = _mm_prefetch(at.cast(), _MM_HINT_T0);
+        fn prefetch(at: *const u8, offset: usize) = _mm_prefetch(at.wrapping_add(offset).cast(), _MM_HINT_T0);
     }
 
     fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
@@ -110,7 +110,7 @@ impl Integers for Avx2 {
             for first in 0..8 / W::CODING.spans / run {
                 let mut pairs = [[self.splat_word(0); R]; T];
                 for j in 0..run {
-                    let j = W::CODING.words(span).start + first * run + j;
+                    let j = span * 4 + first * run + j;
                     for r in 0..R {
                         let codes = if nibbles == 2 {
                             self.field(weights[r].codes[j], 4 * nibble, 4)

@@ -53,7 +53,7 @@ impl Floats for Avx512 {
         fn low_bits_as_exponent(a: __m512) -> __m512 = _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 23));
         fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn largest(a: __m512) -> f32 = _mm512_reduce_max_ps(a);
-        fn prefetch(at: *const u8) = _mm_prefetch(at.cast(), _MM_HINT_T1);
+        fn prefetch(at: *const u8, offset: usize) = _mm_prefetch(at.wrapping_add(offset).cast(), _MM_HINT_T1);
     }
 
     fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
@@ -101,7 +101,8 @@ impl Integers for Avx512 {
         tokens: &[Quantised; T],
     ) -> [[__m512i; R]; T] {
         let mut sums = array!(t in T => [self.splat_word(tokens[t].correction(coding, span) as u32); R]);
-        for j in W::CODING.words(span) {
+        for j in 0..8 / W::CODING.spans {
+            let j = span * 4 + j;
             for t in 0..T {
                 let x = self.splat_word(tokens[t].word(j));
                 for r in 0..R {

@@ -1,1 +1,181 @@
+//! NEON's `sdot`, and the single-token kernel that is built on it. The intrinsics are not stable.
 
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use super::super::formats::{Blocks, Format, Unpacked};
+use super::super::product::{Job, Sums, add_span};
+use super::super::simd::{Floats, Integers, array, unroll};
+use super::super::{BAND, Quantised};
+use super::neon::{Neon, widen};
+use crate::quant::GROUP;
+
+/// Adds to each lane the dot product of its four bytes of `a` and of `b`.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: touches only these registers.
+    unsafe {
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+    };
+    sums
+}
+
+/// The same, with word `WORD` of `b` for every lane.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot_word<const WORD: usize>(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: touches only these registers.
+    unsafe {
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]", inout(vreg) sums, in(vreg) a, in(vreg) b, const WORD, options(pure, nomem, nostack))
+    };
+    sums
+}
+
+/// One span of transposed codes times one token, added to `sums`.
+///
+/// # Safety
+/// The CPU must have the dot product.
+#[inline(always)]
+pub unsafe fn dot<W: Format>(mut sums: int32x4_t, span: usize, codes: &[int32x4_t; 8], token: &Quantised) -> int32x4_t {
+    for half in 0..2 / W::CODING.spans {
+        let half = span + half;
+        unroll!(j in [0, 1, 2, 3] {
+            // SAFETY: the caller's promise.
+            sums = unsafe { sdot_word::<j>(sums, codes[4 * half + j], vectors(token)[half]) };
+        });
+    }
+    sums
+}
+
+/// The codes, in two vectors, and the fields after them.
+#[inline(always)]
+pub fn vectors(token: &Quantised) -> &[int32x4_t; 3] {
+    // SAFETY: both are 48 plain bytes, aligned to 16.
+    unsafe { &*(&raw const *token).cast() }
+}
+
+/// Four rows on their way through a single token.
+#[derive(Clone, Copy)]
+struct Rows {
+    /// Each row's products so far, four to a vector. They may wrap: only differences are used.
+    running: [int32x4_t; 4],
+    /// What `running` added up to after the last span.
+    before: int32x4_t,
+    sums: float32x4_t,
+}
+
+impl Rows {
+    /// `group` has a vector for each row. Sums run on rather than restart, which saves clearing them.
+    #[inline(always)]
+    fn add<const LEVEL: u8, W: Format>(&mut self, s: Neon<LEVEL>, group: &Unpacked<Neon<LEVEL>>, token: &Quantised) {
+        let coding = W::coding::<Neon<LEVEL>>();
+        for span in 0..W::CODING.spans {
+            // SAFETY: only levels that have the dot product come here.
+            let dots = unsafe {
+                for half in 0..2 / W::CODING.spans {
+                    for row in 0..4 {
+                        self.running[row] =
+                            sdot(self.running[row], group.codes[4 * (span + half) + row], vectors(token)[span + half]);
+                    }
+                }
+                let [a, b, c, d] = self.running;
+                let totals = vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d));
+                let dots = vsubq_s32(totals, std::mem::replace(&mut self.before, totals));
+                vaddq_s32(dots, s.splat_word(token.correction(coding, span) as u32))
+            };
+            self.sums = add_span(s, (coding, span), dots, group, token, self.sums);
+        }
+    }
+}
+
+/// With one token it is cheaper to add across each row's vector than to transpose the weights.
+#[inline(always)]
+pub fn decode_one<const LEVEL: u8, W: Format>(s: Neon<LEVEL>, job: Job, out: &mut Sums) {
+    // Small blocks take eight rows at once, to share the loop and the activations.
+    if const { W::KIND.block_len() == GROUP } {
+        rows::<LEVEL, W, 2>(s, job, out)
+    } else {
+        rows::<LEVEL, W, 1>(s, job, out)
+    }
+}
+
+#[inline(always)]
+fn rows<const LEVEL: u8, W: Format, const V: usize>(s: Neon<LEVEL>, job: Job, out: &mut Sums) {
+    let zero = s.splat_word(0);
+    for row in (0..BAND).step_by(4 * V) {
+        let mut rows = [Rows { running: [zero; 4], before: zero, sums: s.splat(0.0) }; V];
+        let mut cursors = array!(v in V => array!(i in 4 => job.weights[(row + 4 * v + i) * job.stride()..].as_ptr()));
+        for (block, tokens) in job.activations[..job.groups].chunks_exact(W::KIND.block_len() / GROUP).enumerate() {
+            job.prefetch::<_, W>(s, row, 4 * V, block);
+            unroll!(v in [0, 1] {
+                if const { v < V } {
+                    // SAFETY: `BAND` is whole vectors, and there is a block for each chunk of activations.
+                    unsafe {
+                        if const { matches!(W::KIND.block_bytes(), 18 | 34) } {
+                            let blocks = Loaded::next::<W>(&mut cursors[v]);
+                            W::unpack(s, blocks, #[inline(always)] |g, group| rows[v].add::<LEVEL, W>(s, &group, &tokens[g]));
+                        } else {
+                            let blocks = job.blocks::<_, W>(s, row + 4 * v, block, false);
+                            W::unpack(s, blocks, #[inline(always)] |g, group| rows[v].add::<LEVEL, W>(s, &group, &tokens[g]));
+                        }
+                    }
+                }
+            });
+        }
+        for (out, rows) in out[row..].chunks_exact_mut(4).zip(rows) {
+            // SAFETY: the chunk is one vector long.
+            unsafe { s.store(out.as_mut_ptr(), rows.sums) };
+        }
+    }
+}
+
+/// Four rows' blocks of one f16 and 16 or 32 bytes, read with two instructions a row and no address arithmetic.
+#[derive(Clone, Copy)]
+struct Loaded {
+    scales: uint16x4_t,
+    bytes: [[int32x4_t; 4]; 2],
+}
+
+impl Loaded {
+    /// # Safety
+    /// Each cursor must point to a block of format `W`, and is moved past it.
+    #[inline(always)]
+    unsafe fn next<W: Format>(cursors: &mut [*const u8; 4]) -> Loaded {
+        // SAFETY: reads exactly the blocks.
+        unsafe {
+            let (mut scales, mut bytes) = (vdup_n_u16(0), [[vdupq_n_s32(0); 4]; 2]);
+            unroll!(row in [0, 1, 2, 3] {
+                let at = &mut cursors[row];
+                if row == 0 {
+                    asm!("ldr {:h}, [{}], #2", lateout(vreg) scales, inout(reg) *at, options(pure, readonly, nostack));
+                } else {
+                    asm!("ld1 {{{:v}.h}}[{}], [{}], #2", inout(vreg) scales, const row, inout(reg) *at, options(pure, readonly, nostack));
+                }
+                let [first, second] = &mut bytes;
+                if const { W::KIND.block_bytes() == 18 } {
+                    asm!("ldr {:q}, [{}], #16", lateout(vreg) first[row], inout(reg) *at, options(pure, readonly, nostack));
+                } else {
+                    asm!("ldp {:q}, {:q}, [{}], #32", out(vreg) first[row], out(vreg) second[row], inout(reg) *at, options(pure, readonly, nostack));
+                }
+            });
+            Loaded { scales, bytes }
+        }
+    }
+}
+
+impl<const LEVEL: u8> Blocks<Neon<LEVEL>> for Loaded {
+    #[inline(always)]
+    fn bytes(self, at: usize) -> [int32x4_t; 4] {
+        self.bytes[at / 16]
+    }
+
+    fn words(self, _at: usize) -> [int32x4_t; 4] {
+        unreachable!("these formats have no packed scales")
+    }
+
+    #[inline(always)]
+    fn half(self, _at: usize) -> float32x4_t {
+        widen(self.scales)
+    }
+}

@@ -1,1 +1,241 @@
+//! NEON. Its three levels share everything but their integer dot products.
 
+use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
+
+use super::super::formats::{Coding, Format, Unpacked};
+use super::super::product::{self, DotTile, Job, Sums};
+use super::super::simd::{Floats, Integers, array};
+use super::super::{Kernels, Quantised};
+use super::{dotprod, i8mm};
+
+pub const PLAIN: u8 = 0;
+pub const DOTPROD: u8 = 1;
+pub const I8MM: u8 = 2;
+
+#[derive(Clone, Copy)]
+pub struct Neon<const LEVEL: u8>(());
+
+pub fn detect<const LEVEL: u8>() -> Option<&'static dyn Kernels> {
+    let found = (LEVEL < DOTPROD || is_aarch64_feature_detected!("dotprod"))
+        && (LEVEL < I8MM || is_aarch64_feature_detected!("i8mm"));
+    found.then_some(&Neon::<LEVEL>(()))
+}
+
+impl<const LEVEL: u8> Floats for Neon<LEVEL> {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 32;
+    const TILE: usize = 4;
+    type F = float32x4_t;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        fn plain<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[inline(never)]
+        #[target_feature(enable = "dotprod")]
+        fn with_dotprod<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[inline(never)]
+        #[target_feature(enable = "dotprod,i8mm")]
+        fn with_i8mm<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the CPU has the features of its level.
+        unsafe {
+            if const { LEVEL == I8MM } {
+                with_i8mm(work)
+            } else if const { LEVEL == DOTPROD } {
+                with_dotprod(work)
+            } else {
+                plain(work)
+            }
+        }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> float32x4_t = vdupq_n_f32(value);
+        #[unsafe] fn load(from: *const f32) -> float32x4_t = vld1q_f32(from);
+        #[unsafe] fn load_f16(from: *const u16) -> float32x4_t = widen(vld1_u16(from));
+        #[unsafe] fn load_bf16(from: *const u16) -> float32x4_t = vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16));
+        #[unsafe] fn store(to: *mut f32, value: float32x4_t) = vst1q_f32(to, value);
+        #[unsafe] fn store_f16(to: *mut u16, value: float32x4_t) = {
+            let halves;
+            asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) halves, in(vreg) value, options(pure, nomem, nostack));
+            vst1_u16(to, halves)
+        };
+        fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
+        fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
+        fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t = vdivq_f32(a, b);
+        fn fma(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
+        fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);
+        fn min(a: float32x4_t, b: float32x4_t) -> float32x4_t = vminq_f32(a, b);
+        fn low_bits_as_exponent(a: float32x4_t) -> float32x4_t =
+            vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a), 23));
+        fn sum(a: float32x4_t) -> f32 = vaddvq_f32(a);
+        fn largest(a: float32x4_t) -> f32 = vmaxvq_f32(a);
+        fn prefetch(at: *const u8, offset: usize) = prefetch(at, offset);
+    }
+
+    fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
+        product::run(self, job, panel, out);
+    }
+
+    #[inline(always)]
+    fn arrange(self, tile: &mut [Quantised]) {
+        if const { LEVEL == I8MM } {
+            i8mm::pair_tokens(tile);
+        }
+    }
+}
+
+impl<const LEVEL: u8> Integers for Neon<LEVEL> {
+    const UNSIGNED: bool = false;
+    type I = int32x4_t;
+
+    intrinsics! {
+        fn splat_word(value: u32) -> int32x4_t = vdupq_n_s32(value as i32);
+        #[unsafe] fn load_rows(first: *const u8, stride: usize) -> [int32x4_t; 4] =
+            array!(row in 4 => as_words(vld1q_u8(first.add(row * stride))));
+        fn transpose(v: [int32x4_t; 4]) -> [int32x4_t; 4] = {
+            let (a, b) = (vzip1q_s32(v[0], v[2]), vzip1q_s32(v[1], v[3]));
+            let (c, d) = (vzip2q_s32(v[0], v[2]), vzip2q_s32(v[1], v[3]));
+            [vzip1q_s32(a, b), vzip2q_s32(a, b), vzip1q_s32(c, d), vzip2q_s32(c, d)]
+        };
+        #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> float32x4_t = {
+            let halves;
+            asm!(
+                "ld1 {{{v:v}.h}}[0], [{at}], {stride}",
+                "ld1 {{{v:v}.h}}[1], [{at}], {stride}",
+                "ld1 {{{v:v}.h}}[2], [{at}], {stride}",
+                "ld1 {{{v:v}.h}}[3], [{at}]",
+                v = inout(vreg) vdup_n_u16(0) => halves, at = inout(reg) first => _, stride = in(reg) stride,
+                options(pure, readonly, nostack),
+            );
+            widen(halves)
+        };
+        fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
+        fn or(a: int32x4_t, b: int32x4_t) -> int32x4_t = vorrq_s32(a, b);
+        fn add_bytes(a: int32x4_t, b: int32x4_t) -> int32x4_t = as_words(vaddq_u8(as_bytes(a), as_bytes(b)));
+        fn mul_words(a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
+        fn shift_left(words: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(words, vdupq_n_s32(bits as i32));
+        fn shift_right(words: int32x4_t, bits: usize) -> int32x4_t =
+            vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(words), vdupq_n_s32(-(bits as i32))));
+        fn shift_right_signed(words: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(words, vdupq_n_s32(-(bits as i32)));
+        fn look_up(table: [u8; 16], indices: int32x4_t) -> int32x4_t =
+            as_words(vqtbl1q_u8(vld1q_u8(table.as_ptr()), as_bytes(indices)));
+        fn to_float(words: int32x4_t) -> float32x4_t = vcvtq_f32_s32(words);
+
+        // Bytes shift on their own here, and a shift can insert, which saves most masks.
+        fn field(bytes: int32x4_t, from: usize, width: usize) -> int32x4_t = {
+            let shifted = shift_bytes(bytes, from);
+            as_words(if from + width == 8 { shifted } else { vandq_u8(shifted, vdupq_n_u8((1 << width) - 1)) })
+        };
+        fn join(low: int32x4_t, from: usize, bits: usize, high: int32x4_t) -> int32x4_t = {
+            let (low, high) = (shift_bytes(low, from), as_bytes(high));
+            as_words(if bits == 2 { vsliq_n_u8(low, high, 2) } else { vsliq_n_u8(low, high, 4) })
+        };
+    }
+
+    #[inline(always)]
+    fn dot<W: Format, const R: usize, const T: usize>(
+        self,
+        coding: Coding,
+        span: usize,
+        weights: &[Unpacked<Self>; R],
+        tokens: &[Quantised; T],
+    ) -> [[int32x4_t; R]; T] {
+        array!(t in T => array!(r in R => {
+            let start = self.splat_word(tokens[t].correction(coding, span) as u32);
+            if const { LEVEL >= DOTPROD } {
+                // SAFETY: `self` proves that the CPU has the dot product.
+                unsafe { dotprod::dot::<W>(start, span, &weights[r].codes, &tokens[t]) }
+            } else {
+                widening_dot::<W>(start, span, &weights[r].codes, &tokens[t])
+            }
+        }))
+    }
+
+    fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
+        if const { LEVEL == I8MM } {
+            product::prefill::<Self, W, i8mm::MatrixTile, 2, 1, 4>(self, job, panel, out);
+        } else {
+            product::prefill::<Self, W, DotTile, 2, 1, 4>(self, job, panel, out);
+        }
+    }
+
+    #[inline(always)]
+    fn decode_one<W: Format>(self, job: Job, out: &mut [Sums]) {
+        if const { LEVEL >= DOTPROD && W::ANY_ORDER } {
+            dotprod::decode_one::<LEVEL, W>(self, job, &mut out[0]);
+        } else {
+            product::decode::<Self, W, 1>(self, job, out);
+        }
+    }
+}
+
+/// The dot product of ARMv8.0: products add up in 16 bits for as long as they cannot overflow.
+#[inline(always)]
+fn widening_dot<W: Format>(start: int32x4_t, span: usize, codes: &[int32x4_t; 8], token: &Quantised) -> int32x4_t {
+    let words = 8 / W::CODING.spans;
+    let run = (256 >> W::CODING.bits).clamp(2, words);
+    // SAFETY: NEON is part of the baseline.
+    unsafe {
+        let mut wide = [vdupq_n_s32(0); 2];
+        for first in 0..words / run {
+            let mut narrow = [vdupq_n_s16(0); 2];
+            for j in 0..run {
+                let j = span * words + first * run + j;
+                let (w, x) = (vreinterpretq_s8_s32(codes[j]), vreinterpretq_s8_u32(vdupq_n_u32(token.word(j))));
+                narrow = [vmlal_s8(narrow[0], vget_low_s8(w), vget_low_s8(x)), vmlal_high_s8(narrow[1], w, x)];
+            }
+            wide = [vpadalq_s16(wide[0], narrow[0]), vpadalq_s16(wide[1], narrow[1])];
+        }
+        vaddq_s32(start, vpaddq_s32(wide[0], wide[1]))
+    }
+}
+
+/// The f16 intrinsics are not stable.
+#[inline(always)]
+pub fn widen(halves: uint16x4_t) -> float32x4_t {
+    let floats;
+    // SAFETY: a baseline instruction that touches only these registers.
+    unsafe { asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack)) };
+    floats
+}
+
+/// Small constant offsets go into the instruction.
+#[inline(always)]
+fn prefetch(at: *const u8, offset: usize) {
+    macro_rules! at_offsets {
+        ($($known:literal)*) => {
+            match offset {
+                $($known => asm!("prfm pldl1keep, [{}, {}]", in(reg) at.addr(), const $known, options(nomem, nostack, preserves_flags)),)*
+                _ => asm!("prfm pldl1keep, [{}, {}]", in(reg) at.addr(), in(reg) offset, options(nomem, nostack, preserves_flags)),
+            }
+        };
+    }
+    // SAFETY: a prefetch never faults and changes nothing.
+    unsafe { at_offsets!(0 64 128 192 256 320 384 448 512 576 640 704 768 832) }
+}
+
+#[inline(always)]
+fn shift_bytes(bytes: int32x4_t, right: usize) -> uint8x16_t {
+    // SAFETY: NEON is part of the baseline.
+    if right == 0 { as_bytes(bytes) } else { unsafe { vshlq_u8(as_bytes(bytes), vdupq_n_s8(-(right as i8))) } }
+}
+
+#[inline(always)]
+fn as_bytes(words: int32x4_t) -> uint8x16_t {
+    // SAFETY: NEON is part of the baseline.
+    unsafe { vreinterpretq_u8_s32(words) }
+}
+
+#[inline(always)]
+fn as_words(bytes: uint8x16_t) -> int32x4_t {
+    // SAFETY: NEON is part of the baseline.
+    unsafe { vreinterpretq_s32_u8(bytes) }
+}

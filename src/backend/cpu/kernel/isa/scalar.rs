@@ -37,7 +37,7 @@ impl Floats for Scalar {
         fn low_bits_as_exponent(a: f32) -> f32 = f32::from_bits(a.to_bits() << 23);
         fn sum(a: f32) -> f32 = a;
         fn largest(a: f32) -> f32 = a;
-        fn prefetch(_at: *const u8) = ();
+        fn prefetch(_at: *const u8, _offset: usize) = ();
     }
 
     fn quantised_product(self, job: Job, _panel: &mut [u8], out: &mut [Sums]) {
