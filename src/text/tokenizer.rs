@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::merge::{Merger, Merges};
 use super::special::{Fragment, Specials};
 use super::split::{Splitter, Whole};
-use super::vocabulary::{Kind, Packed, Spelling, Vocabulary};
+use super::vocabulary::{Packed, Spelling, Vocabulary};
 use crate::gguf::{Gguf, Metadata, quoted};
 
 /// Keeps every offset within 32 bits, however the text is spelled.
@@ -67,7 +67,6 @@ impl Tokenizer {
     }
 
     /// The size of the vocabulary.
-    #[allow(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
     pub fn len(&self) -> usize {
         self.vocabulary.kinds.len()
     }
@@ -79,10 +78,6 @@ impl Tokenizer {
 
     pub fn is_end(&self, id: u32) -> bool {
         self.ends.binary_search(&id).is_ok()
-    }
-
-    pub fn is_control(&self, id: u32) -> bool {
-        self.vocabulary.kinds.get(id as usize) == Some(&Kind::Control)
     }
 
     /// What a token prints: nothing for a control token, or for an id in the padding of a model's head.

@@ -28,7 +28,7 @@ fn encode(name: &str, source: &str, messages: &[Message]) -> (Tokenizer, Vec<u32
 }
 
 fn controls(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<u32> {
-    ids.iter().copied().filter(|&id| tokenizer.is_control(id)).collect()
+    ids.iter().copied().filter(|&id| tokenizer.vocabulary.is_marker(id)).collect()
 }
 
 /// The expected texts come from Python's jinja2, set up as `transformers` does.
