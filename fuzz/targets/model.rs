@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = pudu::fuzzing::model(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| drop(pudu::fuzzing::model(input)));
