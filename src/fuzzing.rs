@@ -32,3 +32,14 @@ pub fn tokenizer(input: &[u8]) -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn kept_inputs_do_not_panic() {
+    type Target = fn(&[u8]) -> Result<()>;
+    let targets: [(&str, Target); 3] = [("model", model), ("tokenizer", tokenizer), ("prompt_cache", prompt_cache)];
+    for (name, target) in targets {
+        let folder = std::fs::read_dir(format!("{}/fuzz/inputs/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let accepted = folder.filter(|entry| target(&std::fs::read(entry.as_ref().unwrap().path()).unwrap()).is_ok());
+        assert!(accepted.count() > 0, "no input reaches the end of {name}, so fuzzing would start from nothing");
+    }
+}

@@ -1,5 +1,6 @@
 //! The tests of the binary and of the public API, in one program to save link time.
 
+mod bad_files;
 mod chat;
 mod command_line;
 mod conformance;
