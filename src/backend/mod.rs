@@ -52,15 +52,6 @@ pub enum Output<'a> {
 
 pub const NOT_FINITE: u32 = u32::MAX;
 
-/// Slots for copies of the recurrent state, which cannot otherwise go back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Snapshot {
-    /// For reusing a prompt's prefix.
-    Prefix,
-    /// For taking back a rejected draft.
-    Draft,
-}
-
 /// What one layer remembers, in the same form on every device.
 #[derive(Clone, Debug, PartialEq)]
 pub enum LayerState {
@@ -76,11 +67,11 @@ pub trait Stage: Send {
     /// Allocates nothing when decoding, and waits for a device once.
     fn forward(&mut self, batch: &mut Batch) -> Result<()>;
 
-    /// Copies the recurrent state into a slot, whose memory is taken on first use.
-    fn save(&mut self, slot: Snapshot) -> Result<()>;
+    /// Copies the recurrent state, so that a draft can be taken back. The memory is taken on first use.
+    fn save(&mut self) -> Result<()>;
 
-    /// Brings back what `save` last put into the slot.
-    fn restore(&mut self, slot: Snapshot) -> Result<()>;
+    /// Brings back what `save` last copied.
+    fn restore(&mut self) -> Result<()>;
 
     /// The state of `layer` (the model's index). For attention it covers `positions`, which the cache must still hold.
     fn export(&mut self, layer: usize, positions: Range<usize>) -> Result<LayerState>;

@@ -39,14 +39,14 @@ struct Cli {
     #[command(flatten)]
     run: run::Args,
     /// Print nothing on stderr but an error
-    #[arg(short, long, alias = "log-disable", global = true, help_heading = "Options")]
+    #[arg(short, long, alias = "log-disable", global = true, help_heading = None)]
     quiet: bool,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Talk with a model
-    Chat(chat::Args),
+    Chat(Box<chat::Args>),
     /// Make a GGUF from safetensors
     Convert(convert::Args),
     /// Fetch a model as -hf does, and print its path
@@ -90,7 +90,7 @@ pub fn main() -> ExitCode {
 fn dispatch(cli: Cli) -> Result<()> {
     let Some(command) = cli.command else { return run::run(cli.run) };
     match command {
-        Command::Chat(args) => chat::run(args),
+        Command::Chat(args) => chat::run(*args),
         Command::Convert(args) => convert::run(args),
         Command::Download { repo } => {
             say!("{}", crate::import::resolve(&repo, &mut console::Bar::default())?.display())

@@ -3,13 +3,12 @@
 use anyhow::Result;
 
 use super::flags::Load;
-use crate::backend::cpu::Isa;
 use crate::engine::tune::{ANSWER_TOKENS, PROMPT_TOKENS, tune};
 use crate::engine::{DecodeOn, Weights};
 use crate::text::printable;
 
 #[derive(clap::Args)]
-#[command(after_help = "-t, -ngl and --decode-on narrow the search: -ngl 0 tries only the CPU.")]
+#[command(after_help = "-t, -ngl and --decode-on gpu narrow the search: -ngl 0 tries only the CPU.")]
 pub struct Args {
     #[command(flatten)]
     load: Load,
@@ -29,5 +28,5 @@ pub fn run(Args { load }: Args) -> Result<()> {
         format!("{}{handed_over} ({})", gpu.layers, gpu.tuning)
     });
     say!("best: -t {} -tb {} -ngl {gpu}", plan.threads, plan.prompt_threads)?;
-    say!("saved for -ngl auto in {}", plan.save(&weights, settings.isa.unwrap_or_else(Isa::best))?.display())
+    say!("saved for -ngl auto in {}", plan.save(&weights, &settings)?.display())
 }

@@ -49,16 +49,31 @@ impl Layout {
         let model = &weights.model;
         let mut layout = Layout::on_cpu(model, settings)?;
         layout.notes.extend(weights.note.map(String::from));
-        match settings.gpu_layers {
-            Some(0) => {}
-            Some(count) => {
-                let device = Device::open(&settings.opencl()).context("cannot run layers on a GPU (-ngl)")?;
-                layout.offload(model, device, count, settings.decode_on.unwrap_or(DecodeOn::Gpu));
-            }
-            None => layout.follow_plan(weights, settings),
+        let plan = Plan::saved(weights, settings);
+        if let Some(plan) = &plan {
+            layout.threads = Threads { prefill: plan.prompt_threads, decode: plan.threads };
+            layout.take_threads(settings);
+            layout.origin = "; as `pudu tune` chose";
         }
-        let stranded = layout.gpu.is_none() && settings.decode_on == Some(DecodeOn::Gpu);
-        ensure!(!stranded, "--decode-on gpu needs layers on the GPU: add -ngl 99");
+        // Saying where to decode asks for the prompt to run on the GPU.
+        match (plan.and_then(|plan| plan.gpu), settings.gpu_layers.or(settings.decode_on.map(|_| usize::MAX))) {
+            (Some(gpu), _) => {
+                layout.offload(
+                    model,
+                    gpu.open(settings)?,
+                    gpu.layers.get(),
+                    settings.decode_on.unwrap_or(gpu.decode_on),
+                );
+            }
+            (None, Some(0)) => ensure!(settings.decode_on != Some(DecodeOn::Gpu), "--decode-on gpu needs -ngl above 0"),
+            (None, Some(count)) => {
+                let device = Device::open(&settings.opencl()).context("cannot run layers on a GPU")?;
+                layout.offload(model, device, count, settings.decode_on.unwrap_or(DecodeOn::Gpu));
+                layout.origin = "";
+            }
+            (None, None) if layout.origin.is_empty() => layout.origin = "; `pudu tune` may find a faster plan",
+            (None, None) => {}
+        }
         layout.fit(model, settings.context.is_none(), system::available_memory().unwrap_or(u64::MAX))?;
         Ok(layout)
     }
@@ -108,23 +123,6 @@ impl Layout {
                 .push(format!("-ngl {count} would part layers that share a cache: moved the cut to -ngl {moved}"));
         }
         self.gpu = Some(Offload { device, cut, decode_on });
-    }
-
-    fn follow_plan(&mut self, weights: &Weights, settings: &Settings) {
-        self.origin = "; `pudu tune` may find a faster plan";
-        let Some(plan) = Plan::saved(weights, self.isa) else { return };
-        if let Some(gpu) = &plan.gpu {
-            match gpu.open(settings) {
-                Ok(device) => {
-                    let decode_on = settings.decode_on.unwrap_or(gpu.decode_on);
-                    self.offload(&weights.model, device, gpu.layers.get(), decode_on);
-                }
-                Err(cause) => return self.notes.push(format!("the saved plan no longer holds: {cause:#}")),
-            }
-        }
-        self.threads = Threads { prefill: plan.prompt_threads, decode: plan.threads };
-        self.take_threads(settings);
-        self.origin = "; as `pudu tune` chose";
     }
 
     pub(super) fn fit(&mut self, model: &Model, may_shrink: bool, available: u64) -> Result<()> {

@@ -21,6 +21,7 @@ use crate::backend::cpu::CpuStage;
 use crate::backend::opencl::GpuStage;
 use crate::backend::{Batch, NOT_FINITE, Output, Span, Stage};
 use crate::model::Model;
+use plan::Plan;
 use rewind::{Checkpoint, Memory};
 
 /// The most tokens whose logits a decoding pass returns.
@@ -87,7 +88,20 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(weights: &Weights, settings: &Settings) -> Result<Engine> {
-        let engine = Engine::with_layout(&weights.model, Layout::new(weights, settings)?)?;
+        let start = |settings: &Settings| Engine::with_layout(&weights.model, Layout::new(weights, settings)?);
+        let planned_gpu = || Plan::saved(weights, settings).is_some_and(|plan| plan.gpu.is_some());
+        let engine = match start(settings) {
+            // Only the plan asked for the GPU, and a stale plan may cost only time.
+            Err(cause) if settings.decode_on.is_none() && planned_gpu() => {
+                let mut engine = start(&Settings { gpu_layers: Some(0), ..settings.clone() })?;
+                engine
+                    .layout
+                    .notes
+                    .push(format!("the saved plan no longer holds, so run `pudu tune` again: {cause:#}"));
+                engine
+            }
+            engine => engine?,
+        };
         Ok(Engine { single_prompt: settings.single_prompt, ..engine })
     }
 

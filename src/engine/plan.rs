@@ -33,13 +33,16 @@ pub struct GpuPlan {
 }
 
 impl Plan {
-    /// A missing or damaged plan is no plan.
-    pub fn saved(weights: &Weights, isa: Isa) -> Option<Plan> {
-        serde_json::from_slice(&std::fs::read(path(weights, isa).ok()?).ok()?).ok()
+    /// The plan for `-ngl auto`. A missing or damaged plan is no plan.
+    pub fn saved(weights: &Weights, settings: &Settings) -> Option<Plan> {
+        if settings.gpu_layers.is_some() {
+            return None;
+        }
+        serde_json::from_slice(&std::fs::read(path(weights, settings).ok()?).ok()?).ok()
     }
 
-    pub fn save(&self, weights: &Weights, isa: Isa) -> Result<PathBuf> {
-        let path = path(weights, isa)?;
+    pub fn save(&self, weights: &Weights, settings: &Settings) -> Result<PathBuf> {
+        let path = path(weights, settings)?;
         system::write_atomically(&path, true, |out| Ok(serde_json::to_writer_pretty(out, self)?))?;
         Ok(path)
     }
@@ -57,7 +60,8 @@ impl GpuPlan {
     }
 }
 
-fn path(weights: &Weights, isa: Isa) -> Result<PathBuf> {
+fn path(weights: &Weights, settings: &Settings) -> Result<PathBuf> {
+    let isa = settings.isa.unwrap_or_else(Isa::best);
     let model: String = weights.gguf.fingerprint()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
     Ok(system::cache_dir()?.join(format!("plan-{model}-{isa}-{}.json", Threads::detect().prefill)))
 }

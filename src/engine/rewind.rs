@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::Engine;
-use crate::backend::{LayerState, Snapshot, Span};
+use crate::backend::{LayerState, Span};
 use crate::model::Mixer;
 
 pub(super) const CHECKPOINTS: usize = 3;
@@ -70,7 +70,7 @@ impl Engine {
         self.hand_over(phase)?;
         if self.is_recurrent() {
             self.snapshot = None;
-            self.stages.0.iter_mut().try_for_each(|(_, stage)| stage.save(Snapshot::Draft))?;
+            self.stages.0.iter_mut().try_for_each(|(_, stage)| stage.save())?;
             self.snapshot = Some(self.tokens.len());
         }
         Ok(())
@@ -108,7 +108,7 @@ impl Engine {
         let outcome = match (near, far) {
             (_, Some((index, reached))) if near < Some(reached) => self.restore(index).map(|()| reached),
             (Some(reached), _) if recurrent => {
-                self.stages.0.iter_mut().try_for_each(|(_, stage)| stage.restore(Snapshot::Draft)).map(|()| reached)
+                self.stages.0.iter_mut().try_for_each(|(_, stage)| stage.restore()).map(|()| reached)
             }
             _ => Ok(near.unwrap_or(0)),
         };

@@ -23,7 +23,7 @@ pub struct Settings {
     /// How many of the last layers run on OpenCL, the output head counting as one.
     /// By default the plan that `pudu tune` saved decides, and without one the CPU runs them all.
     pub gpu_layers: Option<usize>,
-    /// Where those layers run once the prompt is done.
+    /// Where those layers run once the prompt is done. Set without `gpu_layers` or a plan, it takes all layers.
     pub decode_on: Option<DecodeOn>,
     /// The CPU's instruction set. By default, the best that it has.
     pub isa: Option<Isa>,

@@ -89,13 +89,16 @@ impl Tuner<'_, '_> {
     fn try_placements(&mut self, device: &Device, on_cpu: Speed) -> Result<Vec<(GpuPlan, Speed)>> {
         let all = self.weights.model.layers.len() + 1;
         let layers = self.settings.gpu_layers.unwrap_or(all).min(all);
+        // The plan is followed from any folder; a bare name stays one.
+        let library = self.settings.opencl_library.clone();
+        let library = library.map(|path| path.canonicalize().ok().filter(|_| path.iter().count() > 1).unwrap_or(path));
         let plan = |layers, tuning: &Tuning| GpuPlan {
             layers: NonZeroUsize::new(layers).unwrap_or(NonZeroUsize::MIN),
             decode_on: DecodeOn::Gpu,
             tuning: tuning.clone(),
             identity: device.identity(),
             device: self.settings.device.clone(),
-            library: self.settings.opencl_library.clone(),
+            library: library.clone(),
         };
         let tunings = device.tunings();
         let (start, slice) = (Instant::now(), BUDGET / (tunings.len() as u32 + 1));

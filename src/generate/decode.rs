@@ -15,6 +15,8 @@ use crate::text::{Tokenizer, Utf8Stream};
 
 /// Room is made for an answer of this many bytes a token, so that it seldom has to grow.
 const BYTES_PER_TOKEN: usize = 8;
+/// The first passes have no draft: they give the time that a draft is measured against.
+const PLAIN_PASSES: usize = 2;
 
 /// Turns a row of the engine's output into a token.
 pub struct Chooser {
@@ -132,7 +134,8 @@ impl<'a> Decoder<'a> {
         let reached = self.engine.rewind(known - 1)?;
         let caught_up = reached == known - 1;
         let mut drafted = 0;
-        if let Some(speculator) = self.speculator.as_ref().filter(|_| caught_up) {
+        let may_draft = caught_up && self.completion.generated_tokens > PLAIN_PASSES;
+        if let Some(speculator) = self.speculator.as_ref().filter(|_| may_draft) {
             let layout = self.engine.layout();
             let wanted = self.request.max_tokens.map_or(usize::MAX, |most| most - self.completion.generated_tokens);
             drafted = speculator.draft(&mut self.history, (wanted.min(layout.batch) - 1).min(layout.context - known));

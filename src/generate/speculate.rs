@@ -27,9 +27,11 @@ pub struct Speculator {
     found: Match,
     odds: [f32; LONGEST + 1],
     /// The time of a pass over `1 + index` tokens, relative to a pass over one.
-    costs: [f32; DECODE_OUTPUTS],
+    costs: [Option<f32>; DECODE_OUTPUTS],
+    /// What each guess is taken to add to a pass of a size that has not been timed.
+    step: f32,
     /// Seconds for a pass over one token.
-    single: Option<f32>,
+    single: f32,
     /// The speed-up that a draft must promise.
     margin: f32,
 }
@@ -40,8 +42,9 @@ impl Speculator {
         Speculator {
             found: find(history),
             odds: FIRST_ODDS,
-            costs: std::array::from_fn(|drafted| 1.0 + FIRST_COST * drafted as f32),
-            single: None,
+            costs: [None; DECODE_OUTPUTS],
+            step: FIRST_COST,
+            single: f32::INFINITY,
             margin: if recurrent { 1.35 } else { 1.1 },
         }
     }
@@ -53,8 +56,8 @@ impl Speculator {
         for drafted in 1..=most.min(DECODE_OUTPUTS - 1) {
             all_right *= self.odds[(self.found.length + drafted - 1).min(LONGEST)];
             tokens += all_right;
-            if tokens / self.costs[drafted] > best {
-                (count, best) = (drafted, tokens / self.costs[drafted]);
+            if tokens / self.cost(drafted) > best {
+                (count, best) = (drafted, tokens / self.cost(drafted));
             }
         }
         // A match near the end runs into the draft itself, which continues the repetition.
@@ -74,14 +77,20 @@ impl Speculator {
     /// Learns from the time of a pass over one token and `drafted` guesses.
     pub fn timed(&mut self, drafted: usize, time: Duration) {
         // A pass that was preempted says little, so it counts as at most half as slow again.
-        let learn =
-            |estimate: &mut f32, seen: f32| *estimate += 2.0 * LEARNING * (seen.min(1.5 * *estimate) - *estimate);
+        let learnt = |known: f32, seen: f32| known + 2.0 * LEARNING * (seen.min(1.5 * known) - known);
         let seconds = time.as_secs_f32();
-        match (drafted, &mut self.single) {
-            (0, single) => learn(single.get_or_insert(seconds), seconds),
-            (_, Some(single)) => learn(&mut self.costs[drafted], (seconds / *single).max(1.0)),
-            _ => {}
+        if drafted == 0 {
+            // The first pass may have handed the cache over, so one that is much faster replaces it.
+            self.single = if seconds < self.single / 1.5 { seconds } else { learnt(self.single, seconds) };
+        } else {
+            let cost = learnt(self.cost(drafted), (seconds / self.single).max(1.0));
+            self.costs[drafted] = Some(cost);
+            self.step = (cost - 1.0) / drafted as f32;
         }
+    }
+
+    fn cost(&self, drafted: usize) -> f32 {
+        self.costs[drafted].unwrap_or(1.0 + self.step * drafted as f32)
     }
 }
 

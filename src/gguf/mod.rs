@@ -69,6 +69,7 @@ impl Gguf {
         Ok(gguf)
     }
 
+    #[cfg(any(test, fuzzing))]
     pub fn from_bytes(bytes: Bytes) -> Result<Gguf> {
         let mut gguf = Gguf::default();
         gguf.metadata = gguf.add_bytes(&bytes)?;

@@ -26,7 +26,11 @@ fn greedy_tokens_and_their_logprobs_are_those_of_the_logits() {
     }
     // With nothing to adjust, the stage makes the choice.
     let plain = pudu(["-m", &tiny(LLAMA), "-p", "12", "--temp", "0", "-n", "24", "--json"]).json();
-    assert_eq!(plain["text"], record["text"]);
+    assert_eq!(
+        plain["text"],
+        answer(LLAMA, &["-p", "12", "--temp", "0", "-n", &plain["generated_tokens"].to_string()])["text"]
+    );
+    assert!(plain["generated_tokens"].as_u64() > Some(2));
 }
 
 #[test]

@@ -11,7 +11,8 @@ fn a_gpu_that_is_missing_is_an_error_and_a_cpu_run_never_looks_for_one() {
     let without_driver =
         |flags: &[&str]| Run::of(generation(LLAMA, &["-p", "a", "--opencl-lib", "/no/driver"]).args(flags));
     without_driver(&["-ngl", "1"]).fails_with("/no/driver");
-    without_driver(&["--decode-on", "gpu"]).fails_with("needs layers on the GPU");
+    without_driver(&["--decode-on", "cpu"]).fails_with("/no/driver");
+    without_driver(&["--decode-on", "gpu", "-ngl", "0"]).fails_with("needs -ngl above 0");
     assert!(!without_driver(&[]).ok().stderr.contains("OpenCL"));
 }
 

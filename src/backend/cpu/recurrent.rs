@@ -7,7 +7,6 @@ use super::buffer::Buffer;
 use super::kernel::{Curve, DeltaStep, vector};
 use super::team::{Grid, Tile};
 use super::workspace::Workspace;
-use crate::backend::Snapshot;
 use crate::model::{DeltaNet, Mixer};
 
 /// Channels of a convolution in one unit of work.
@@ -20,7 +19,7 @@ pub struct Recurrent {
     conv_len: usize,
     /// The convolution's past inputs, then the matrices.
     state: Buffer<f32>,
-    snapshots: [Buffer<f32>; 2],
+    snapshot: Buffer<f32>,
 }
 
 impl Recurrent {
@@ -28,7 +27,7 @@ impl Recurrent {
         let ((conv_len, matrices_len), channels) = (mixer.recurrent_state(), kernel.len() / taps);
         let kernel = (0..kernel.len()).map(|i| kernel[i % channels * taps + i / channels]).collect();
         let state = || Buffer::new(conv_len + matrices_len);
-        Ok(Recurrent { kernel, channels, conv_len, state: state()?, snapshots: [state()?, state()?] })
+        Ok(Recurrent { kernel, channels, conv_len, state: state()?, snapshot: state()? })
     }
 
     /// The convolution's past inputs, and the matrices.
@@ -40,12 +39,12 @@ impl Recurrent {
         self.state.fill(0.0);
     }
 
-    pub fn save(&mut self, slot: Snapshot) {
-        self.snapshots[slot as usize].copy_from_slice(&self.state);
+    pub fn save(&mut self) {
+        self.snapshot.copy_from_slice(&self.state);
     }
 
-    pub fn restore(&mut self, slot: Snapshot) {
-        self.state.copy_from_slice(&self.snapshots[slot as usize]);
+    pub fn restore(&mut self) {
+        self.state.copy_from_slice(&self.snapshot);
     }
 
     /// `projected` holds `b`, `c` and `v` side by side.

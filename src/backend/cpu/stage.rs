@@ -13,7 +13,7 @@ use super::pass::{Memory, Pass, Tokens};
 use super::recurrent::Recurrent;
 use super::topology::{CoreSet, Threads, Topology};
 use super::workspace::{Sizes, Workspace};
-use crate::backend::{Batch, LayerState, Snapshot, Span, Stage};
+use crate::backend::{Batch, LayerState, Span, Stage};
 use crate::model::{Mixer, Model};
 
 pub struct CpuStage {
@@ -62,8 +62,8 @@ pub fn memory_needed(model: &Model, span: &Span) -> u64 {
     let state = |mixer: &Mixer| match (mixer, mixer.recurrent_state()) {
         _ if mixer.shared_cache().is_some() => 0,
         (Mixer::Attention(attention), _) => Shape::of(attention, span).len().saturating_mul(2),
-        // The state and its two snapshots.
-        (_, (conv, matrices)) => 3 * 4 * (conv + matrices),
+        // The state and its snapshot.
+        (_, (conv, matrices)) => 2 * 4 * (conv + matrices),
     };
     let scratch = 4 * (span.batch * (2 * sizes.projected + 2 * sizes.columns) + MAX_TILE * model.vocab());
     model.layers[span.layers.clone()].iter().map(|layer| state(&layer.mixer)).fold(scratch, usize::saturating_add)
@@ -108,13 +108,13 @@ impl Stage for CpuStage {
         Ok(())
     }
 
-    fn save(&mut self, slot: Snapshot) -> Result<()> {
-        self.recurrent_states().for_each(|state| state.save(slot));
+    fn save(&mut self) -> Result<()> {
+        self.recurrent_states().for_each(|state| state.save());
         Ok(())
     }
 
-    fn restore(&mut self, slot: Snapshot) -> Result<()> {
-        self.recurrent_states().for_each(|state| state.restore(slot));
+    fn restore(&mut self) -> Result<()> {
+        self.recurrent_states().for_each(|state| state.restore());
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use super::context::Context;
 use super::device::Device;
 use super::ops::Pass;
 use super::plan::{Memory, Plan};
-use crate::backend::{Batch, LayerState, Output, Snapshot, Span, Stage};
+use crate::backend::{Batch, LayerState, Output, Span, Stage};
 use crate::model::Model;
 
 pub struct GpuStage {
@@ -88,7 +88,7 @@ impl Stage for GpuStage {
         })
     }
 
-    fn save(&mut self, _: Snapshot) -> Result<()> {
+    fn save(&mut self) -> Result<()> {
         if self.snapshot.is_empty() {
             self.snapshot = self
                 .recurrent_buffers()
@@ -98,7 +98,7 @@ impl Stage for GpuStage {
         self.snapshot.iter().zip(self.recurrent_buffers()).try_for_each(|(copy, state)| copy.copy_from(state))
     }
 
-    fn restore(&mut self, _: Snapshot) -> Result<()> {
+    fn restore(&mut self) -> Result<()> {
         self.snapshot.iter().zip(self.recurrent_buffers()).try_for_each(|(copy, state)| state.copy_from(copy))
     }
 

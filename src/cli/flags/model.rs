@@ -43,7 +43,7 @@ pub struct Gpu {
     #[arg(long, value_name = "PATH")]
     opencl_lib: Option<PathBuf>,
     /// Whether the GPU may compute in half precision
-    #[arg(long, default_value = "auto", value_name = "WHEN")]
+    #[arg(long, default_value = "auto", value_name = "auto|on|off", hide_possible_values = true)]
     gpu_fp16: Fp16,
 }
 
@@ -78,7 +78,7 @@ pub struct Loading {
     #[arg(long, alias = "tb", value_name = "N", value_parser = threads)]
     threads_batch: Option<usize>,
     /// Where the layers of -ngl run once the prompt is done
-    #[arg(long, value_name = "WHERE")]
+    #[arg(long, value_name = "cpu|gpu", hide_possible_values = true)]
     decode_on: Option<DecodeOn>,
     /// The CPU's instruction set [default: the best that it has]
     #[arg(long, value_name = "NAME")]

@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use clap::error::ErrorKind;
 use clap::{Arg, Command, Error};
 
+use crate::text::printable;
+
 /// Rewrites each flag as `--name` or `--name=value`, which clap cannot mistake. A value is never changed.
 pub fn respell(mut root: Command, arguments: impl Iterator<Item = OsString>) -> Result<Vec<OsString>, Error> {
     root.build();
@@ -22,15 +24,22 @@ pub fn respell(mut root: Command, arguments: impl Iterator<Item = OsString>) -> 
             // Left to clap, `-rea` would be the stop string "ea". `-n64` is fine.
             let name = flag.strip_prefix('-').unwrap_or_default();
             let is_word = name.starts_with(char::is_alphabetic) && name.chars().all(|c| c.is_alphabetic() || c == '-');
+            let refuse =
+                |message| Err(Error::raw(ErrorKind::UnknownArgument, printable(&format!("{word} {message}")) + "\n"));
             if is_word {
-                let message = format!("{flag} is not a flag of this command; see --help\n");
-                return Err(Error::raw(ErrorKind::UnknownArgument, message));
+                return refuse("is not a flag of this command; see --help");
+            }
+            if command.has_subcommands() && respelt.len() > 1 && respelt[1] != "help" && !word.starts_with('-') {
+                return refuse("belongs to no flag: a subcommand comes first, and a prompt with spaces needs quotes");
             }
             respelt.push(argument);
             continue;
         };
-        let needs_value = value.is_none() && arg.get_num_args().is_some_and(|range| range.min_values() > 0);
-        let value = if needs_value { arguments.next() } else { value.map(OsString::from) };
+        let range = arg.get_num_args().unwrap_or_default();
+        let is_value = |next: &OsString| {
+            range.min_values() > 0 || range.takes_values() && next.as_encoded_bytes().first() != Some(&b'-')
+        };
+        let value = value.map(OsString::from).or_else(|| arguments.next_if(is_value));
         // `-h` and `--help` differ.
         let mut joined = OsString::from(if flag == "-h" { flag.into() } else { format!("--{}", long_name(arg)) });
         if let Some(value) = value {
@@ -73,7 +82,7 @@ mod tests {
                 "--prompt=-ngl|--system-prompt=--|--reverse-prompt=- item|--predict=-1",
             ),
             ("--prompt=-hf=x|-p|=|-p||-n64", "--prompt=-hf=x|--prompt==|--prompt=|-n64"),
-            ("-fa|-p|bench|-fa|on", "--flash-attn|--prompt=bench|--flash-attn|on"),
+            ("-fa|-p|bench|-fa|on", "--flash-attn|--prompt=bench|--flash-attn=on"),
             ("bench|-p|512|-r|3|-q", "bench|--prompt-tokens=512|--runs=3|--quiet"),
             ("convert|-o|-ngl|--|-hf", "convert|--output=-ngl|--|-hf"),
         ] {
@@ -86,5 +95,6 @@ mod tests {
         for flag in ["-rea", "-fit", "-ctk", "-sp", "-mu", "-e"] {
             assert!(respelt(flag).unwrap_err().to_string().contains(&format!("{flag} is not a flag")));
         }
+        assert!(respelt("-p|two|words").unwrap_err().to_string().contains("words belongs to no flag"));
     }
 }
