@@ -49,6 +49,12 @@ pub trait Blocks<S: Integers>: Copy {
         [a, b, c, d, e, f, g, h]
     }
 
+    /// What `bytes32` gave for `at`. Where registers are short, loading it again beats keeping it.
+    #[inline(always)]
+    fn again(self, loaded: [S::I; 8], _at: usize) -> [S::I; 8] {
+        loaded
+    }
+
     /// The 32 codes of 16 bytes: the low nibbles, then the high ones.
     #[inline(always)]
     fn nibbles(self, s: S, at: usize) -> [S::I; 8] {
@@ -57,23 +63,20 @@ pub trait Blocks<S: Integers>: Copy {
     }
 }
 
-/// Blocks where the file has them.
+/// Blocks where the file has them, read transposed.
 #[derive(Clone, Copy)]
 pub struct InPlace<S> {
     s: S,
     first: *const u8,
     stride: usize,
-    transposed: bool,
 }
 
 impl<S> InPlace<S> {
-    /// Codes come out with a word of every row in each vector if `transposed`, else as `load_rows` gives them.
-    ///
     /// # Safety
     /// `first` and each of the next `LANES - 1` multiples of `stride` must start a whole block of the format read.
     #[inline(always)]
-    pub unsafe fn new(s: S, first: *const u8, stride: usize, transposed: bool) -> Self {
-        InPlace { s, first, stride, transposed }
+    pub unsafe fn new(s: S, first: *const u8, stride: usize) -> Self {
+        InPlace { s, first, stride }
     }
 }
 
@@ -81,13 +84,12 @@ impl<S: Integers> Blocks<S> for InPlace<S> {
     #[inline(always)]
     fn bytes(self, at: usize) -> [S::I; 4] {
         // SAFETY: the formats read only within their block, which `new` was promised.
-        let rows = unsafe { self.s.load_rows(self.first.add(at), self.stride) };
-        if self.transposed { self.s.transpose(rows) } else { rows }
+        self.s.transpose(unsafe { self.s.load_rows(self.first.add(at), self.stride) })
     }
 
     #[inline(always)]
     fn words(self, at: usize) -> [S::I; 4] {
-        InPlace { transposed: true, ..self }.bytes(at)
+        self.bytes(at)
     }
 
     #[inline(always)]
@@ -171,16 +173,16 @@ formats! {
 
     IQ4_XS: Coding::centred(8, 1), |s, b, emit| {
         let (d, [high, low, ..]) = (b.half(0), b.words(0));
-        for g in 0..8 {
-            let scale = s.join(s.shift_right(low, 4 * g), 0, 4, s.field(s.shift_right(high, 16 + 2 * g), 0, 2));
-            let scale = s.byte_to_float(s.add_bytes(scale, s.splat_byte(-32i8 as u8)), 0);
-            emit(g, group(non_linear(s, b.nibbles(s, 8 + 16 * g)), s.mul(d, scale), s.splat(0.0)));
-        }
+        unroll!(g in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let scale = s.join((s.shift_right(low, 4 * g), 0, 4), (s.shift_right(high, 16 + 2 * g), 0, 2));
+            let scale = scale_byte(s, d, s.add_bytes(scale, s.splat_byte(-32i8 as u8)), 0);
+            emit(g, group(non_linear(s, b.nibbles(s, 8 + 16 * g)), scale, s.splat(0.0)));
+        });
     }
 
     Q2_K: Coding::with_minimums(2, 2), |s, b, emit| {
         let (d, min, packed) = (b.half(80), s.mul(b.half(82), s.splat(-1.0)), b.words(0));
-        for half in 0..2 {
+        unroll!(half in [0, 1] {
             let bytes = b.bytes32(16 + 32 * half);
             unroll!(part in [0, 1, 2, 3] {
                 let g = 4 * half + part;
@@ -190,57 +192,63 @@ formats! {
                     minimums: span_scales(s, min, s.field(packed[g / 2], 4, 4), g),
                 });
             });
-        }
+        });
     }
 
     Q3_K: Coding::centred(3, 2), |s, b, emit| {
         let (d, packed, high) = (b.half(108), b.words(92), b.bytes32(0));
         let scales = array!(w in 4 => {
-            let scales = s.join(packed[1 + w % 2], w / 2 * 4, 4, s.field(packed[3], 2 * w, 2));
+            let scales = s.join((packed[1 + w % 2], w / 2 * 4, 4), (packed[3], 2 * w, 2));
             s.add_bytes(scales, s.splat_byte(-32i8 as u8))
         });
-        for half in 0..2 {
+        unroll!(half in [0, 1] {
             let low = b.bytes32(32 + 32 * half);
             unroll!(part in [0, 1, 2, 3] {
                 let g = 4 * half + part;
-                let codes = array!(j in 8 => s.join(low[j], 2 * part, 2, s.field(high[j], g, 1)));
+                let codes = array!(j in 8 => s.join((low[j], 2 * part, 2), (high[j], g, 1)));
                 emit(g, Unpacked { codes, scales: span_scales(s, d, scales[g / 2], g), minimums: [d; 2] });
             });
-        }
+        });
     }
 
     Q4_K: Coding::with_minimums(4, 1), |s, b, emit| {
         let header = SixBitScales::new(s, b);
-        for pair in 0..4 {
+        unroll!(pair in [0, 1, 2, 3] {
             let bytes = b.bytes32(16 + 32 * pair);
             unroll!(part in [0, 1] {
                 let g = 2 * pair + part;
                 emit(g, header.group(s, g, array!(j in 8 => s.field(bytes[j], 4 * part, 4))));
             });
-        }
+        });
     }
 
     Q5_K: Coding::with_minimums(5, 1), |s, b, emit| {
         let (header, high) = (SixBitScales::new(s, b), b.bytes32(16));
-        for pair in 0..4 {
+        unroll!(pair in [0, 1, 2, 3] {
             let low = b.bytes32(48 + 32 * pair);
             unroll!(part in [0, 1] {
                 let g = 2 * pair + part;
-                emit(g, header.group(s, g, array!(j in 8 => s.join(low[j], 4 * part, 4, s.field(high[j], g, 1)))));
+                emit(g, header.group(s, g, array!(j in 8 => s.join((low[j], 4 * part, 4), (high[j], g, 1)))));
             });
-        }
+        });
     }
 
     Q6_K: Coding::centred(6, 2), |s, b, emit| {
-        let (d, scales) = (b.half(208), b.words(192));
-        for half in 0..2 {
-            let (low, high) = ([b.bytes32(64 * half), b.bytes32(64 * half + 32)], b.bytes32(128 + 32 * half));
+        let (d, packed) = (b.half(208), b.words(192));
+        let mut scales = [[d; 2]; 8];
+        unroll!(g in [0, 1, 2, 3, 4, 5, 6, 7] { scales[g] = span_scales(s, d, packed[g / 2], g) });
+        // Kept in memory, which leaves the registers to the codes.
+        let scales = std::hint::black_box(&scales);
+        unroll!(half in [0, 1] {
+            let (mut low, high) = ([[s.splat_word(0); 8]; 2], b.bytes32(128 + 32 * half));
             unroll!(part in [0, 1, 2, 3] {
                 let g = 4 * half + part;
-                let codes = array!(j in 8 => s.join(low[part % 2][j], part / 2 * 4, 4, s.field(high[j], 2 * part, 2)));
-                emit(g, Unpacked { codes, scales: span_scales(s, d, scales[g / 2], g), minimums: [d; 2] });
+                let (at, low) = (64 * half + 32 * (part % 2), &mut low[part % 2]);
+                *low = if part < 2 { b.bytes32(at) } else { b.again(*low, at) };
+                let codes = array!(j in 8 => s.join((low[j], part / 2 * 4, 4), (high[j], 2 * part, 2)));
+                emit(g, Unpacked { codes, scales: scales[g], minimums: scales[g] });
             });
-        }
+        });
     }
 }
 
@@ -250,10 +258,17 @@ fn group<S: Integers>(codes: [S::I; 8], scale: S::F, minimum: S::F) -> Unpacked<
     Unpacked { codes, scales: [scale; 2], minimums: [minimum; 2] }
 }
 
+/// `d` times the signed byte `index` of each word. Scaling `d` by a power of two is exact, and saves a shift.
+#[inline(always)]
+fn scale_byte<S: Integers>(s: S, d: S::F, words: S::I, index: usize) -> S::F {
+    let to_top = array!(i in 16 => if i % 4 == 3 { (i - 3 + index) as u8 } else { 0x80 });
+    s.mul(s.mul(d, s.splat(1.0 / (1 << 24) as f32)), s.to_float(s.shuffle(words, s.splat_bytes(to_top))))
+}
+
 /// The two scales of group `g`, from the word that holds those of two groups.
 #[inline(always)]
 fn span_scales<S: Integers>(s: S, d: S::F, word: S::I, g: usize) -> [S::F; 2] {
-    array!(span in 2 => s.mul(d, s.byte_to_float(word, g % 2 * 2 + span)))
+    array!(span in 2 => scale_byte(s, d, word, g % 2 * 2 + span))
 }
 
 /// A word of fifth bits at `at`, then nibbles.
@@ -270,7 +285,7 @@ fn five_bits<S: Integers>(s: S, b: impl Blocks<S>, at: usize) -> [S::I; 8] {
 #[inline(always)]
 fn non_linear<S: Integers>(s: S, indices: [S::I; 8]) -> [S::I; 8] {
     let table = array!(i in 16 => (IQ4_VALUES[i] as u8).wrapping_add(IQ4_NL::coding::<S>().offset));
-    array!(j in 8 => s.look_up(table, indices[j]))
+    array!(j in 8 => s.shuffle(s.splat_bytes(table), indices[j]))
 }
 
 /// The header that Q4_K and Q5_K share.
@@ -288,14 +303,14 @@ impl<S: Integers> SixBitScales<S> {
         SixBitScales {
             d: b.half(0),
             min: s.mul(b.half(2), s.splat(-1.0)),
-            scales: [s.field(scales, 0, 6), s.join(rest, 0, 4, s.field(scales, 6, 2))],
-            minimums: [s.field(minimums, 0, 6), s.join(rest, 4, 4, s.field(minimums, 6, 2))],
+            scales: [s.field(scales, 0, 6), s.join((rest, 0, 4), (scales, 6, 2))],
+            minimums: [s.field(minimums, 0, 6), s.join((rest, 4, 4), (minimums, 6, 2))],
         }
     }
 
     #[inline(always)]
     fn group(&self, s: S, g: usize, codes: [S::I; 8]) -> Unpacked<S> {
-        let scale = s.mul(self.d, s.byte_to_float(self.scales[g / 4], g % 4));
-        group(codes, scale, s.mul(self.min, s.byte_to_float(self.minimums[g / 4], g % 4)))
+        let scale = scale_byte(s, self.d, self.scales[g / 4], g % 4);
+        group(codes, scale, scale_byte(s, self.min, self.minimums[g / 4], g % 4))
     }
 }

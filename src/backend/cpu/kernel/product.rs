@@ -44,28 +44,41 @@ impl<'a> Job<'a> {
     /// # Safety
     /// `W` must be the job's format, and the rows and the block must lie in the band.
     #[inline(always)]
-    pub(super) unsafe fn blocks<S: Integers, W: Format>(
-        &self,
-        s: S,
-        row: usize,
-        block: usize,
-        turn: bool,
-    ) -> InPlace<S> {
+    unsafe fn blocks<S: Integers, W: Format>(&self, s: S, row: usize, block: usize) -> InPlace<S> {
         // SAFETY: the caller's promise.
         unsafe {
             let first = self.weights.as_ptr().add(row * self.stride() + block * W::KIND.block_bytes());
-            InPlace::new(s, first, self.stride(), turn)
+            InPlace::new(s, first, self.stride())
         }
     }
+}
 
-    /// Asks for this block's share of the next `rows` rows. Rows are read side by side, which
-    /// hardware prefetchers follow badly; this walks the same memory in address order.
+/// Rows are read side by side, which hardware prefetchers follow badly. This fetches the next
+/// strip of rows in address order, at the pace at which the present one is used.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    next: *const u8,
+    rows: usize,
+}
+
+impl Ahead {
+    /// For the strip of `rows` rows that starts at `row`, read from `block` on.
     #[inline(always)]
-    pub(super) fn prefetch<S: Integers, W: Format>(&self, s: S, row: usize, rows: usize, block: usize) {
-        let share = rows * W::KIND.block_bytes();
-        let ahead = self.weights.as_ptr().wrapping_add((row + rows) * self.stride() + block * share);
-        for line in 0..share.div_ceil(64) {
-            s.prefetch(ahead, 64 * line);
+    pub fn new(job: Job, row: usize, rows: usize, block: usize) -> Ahead {
+        let start = (row + rows) * job.stride() + block * rows * job.kind.block_bytes();
+        Ahead { next: job.weights.as_ptr().wrapping_add(start), rows }
+    }
+
+    /// To be called for each group of each block in turn.
+    #[inline(always)]
+    pub fn fetch<S: Integers, W: Format>(&mut self, s: S, group: usize) {
+        let (share, groups) = (self.rows * W::KIND.block_bytes(), W::KIND.block_len() / GROUP);
+        let lines = share.div_ceil(64);
+        for line in group * lines / groups..(group + 1) * lines / groups {
+            s.prefetch(self.next, 64 * line);
+        }
+        if group + 1 == groups {
+            self.next = self.next.wrapping_add(share);
         }
     }
 }
@@ -111,14 +124,16 @@ fn add_group<S: Integers, W: Format, const R: usize, const T: usize>(
     tokens: &[Quantised; T],
     sums: &mut [[S::F; R]; T],
 ) {
-    for span in 0..W::CODING.spans {
-        let dots = s.dot::<W, R, T>(coding, span, weights, tokens);
-        for t in 0..T {
-            for r in 0..R {
-                sums[t][r] = add_span(s, (coding, span), dots[t][r], &weights[r], &tokens[t], sums[t][r]);
+    unroll!(span in [0, 1] {
+    if const { span < W::CODING.spans } {
+            let dots = s.dot::<W, R, T>(coding, span, weights, tokens);
+            for t in 0..T {
+                for r in 0..R {
+                    sums[t][r] = add_span(s, (coding, span), dots[t][r], &weights[r], &tokens[t], sums[t][r]);
+                }
             }
         }
-    }
+    });
 }
 
 /// For a few tokens, where memory is the limit: blocks are unpacked in registers, straight from the file.
@@ -127,16 +142,18 @@ pub fn decode<S: Integers, W: Format, const T: usize>(s: S, job: Job, out: &mut 
     let per_block = W::KIND.block_len() / GROUP;
     let activations = &job.activations.as_chunks::<T>().0[..job.groups];
     for row in (0..BAND).step_by(S::LANES) {
-        let mut sums = [[s.splat(0.0)]; T];
+        let (mut sums, mut ahead) = ([[s.splat(0.0)]; T], Ahead::new(job, row, S::LANES, 0));
         for (block, tokens) in activations.chunks_exact(per_block).enumerate() {
-            job.prefetch::<S, W>(s, row, S::LANES, block);
             // SAFETY: `BAND` is whole vectors, and there is a block for each chunk of activations.
-            let blocks = unsafe { job.blocks::<S, W>(s, row, block, true) };
+            let blocks = unsafe { job.blocks::<S, W>(s, row, block) };
             W::unpack(
                 s,
                 blocks,
                 #[inline(always)]
-                |g, group| add_group::<S, W, _, _>(s, W::coding::<S>(), &[group], &tokens[g], &mut sums),
+                |g, group| {
+                    ahead.fetch::<S, W>(s, g);
+                    add_group::<S, W, _, _>(s, W::coding::<S>(), &[group], &tokens[g], &mut sums);
+                },
             );
         }
         for (out, [sum]) in out[..T].iter_mut().zip(sums) {
@@ -247,17 +264,21 @@ fn pack<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, const R: us
 ) {
     let (coding, per_block) = (W::coding::<S>(), W::KIND.block_len() / GROUP);
     let shift = s.splat_byte(panel_coding::<S, W>().offset.wrapping_sub(coding.offset));
+    let mut ahead = Ahead::new(job, row, P * R * S::LANES, first / per_block);
     for (index, groups) in panel.chunks_exact_mut(per_block).enumerate() {
         let block = first / per_block + index;
-        job.prefetch::<S, W>(s, row, P * R * S::LANES, block);
+
         for v in 0..P * R {
             // SAFETY: `prefill` keeps the strip in the band and the panel within the row.
-            let blocks = unsafe { job.blocks::<S, W>(s, row + v * S::LANES, block, true) };
+            let blocks = unsafe { job.blocks::<S, W>(s, row + v * S::LANES, block) };
             W::unpack(
                 s,
                 blocks,
                 #[inline(always)]
                 |g, group| {
+                    if v == 0 {
+                        ahead.fetch::<S, W>(s, g);
+                    }
                     let codes = array!(j in 8 => s.add_bytes(group.codes[j], shift));
                     let (group, slot) = (K::arrange(coding, Unpacked { codes, ..group }), &mut groups[g][v / R][v % R]);
                     (slot.codes, slot.scales) = (group.codes, group.scales);

@@ -97,8 +97,9 @@ pub trait Integers: Floats {
     fn mul_words(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, words: Self::I, bits: usize) -> Self::I;
     fn shift_right(self, words: Self::I, bits: usize) -> Self::I;
-    fn shift_right_signed(self, words: Self::I, bits: usize) -> Self::I;
-    fn look_up(self, table: [u8; 16], indices: Self::I) -> Self::I;
+    fn splat_bytes(self, bytes: [u8; 16]) -> Self::I;
+    /// Picks bytes within each 16; index 0x80 gives zero.
+    fn shuffle(self, bytes: Self::I, indices: Self::I) -> Self::I;
     fn to_float(self, words: Self::I) -> Self::F;
 
     /// For each token and each vector of rows, the exact sums of `(code - offset) * activation` over one span.
@@ -121,16 +122,10 @@ pub trait Integers: Floats {
         self.and(self.shift_right(bytes, from), self.splat_byte((1 << width) - 1))
     }
 
-    /// In each byte, the `bits` (2 or 4) lowest bits of `low >> from` below the small number `high`.
+    /// Two fields, each given as for `field`, with the second above the first. The first has 2 or 4 bits.
     #[inline(always)]
-    fn join(self, low: Self::I, from: usize, bits: usize, high: Self::I) -> Self::I {
-        self.or(self.field(low, from, bits), self.shift_left(high, bits))
-    }
-
-    /// Byte `index` of each word, as a signed number.
-    #[inline(always)]
-    fn byte_to_float(self, words: Self::I, index: usize) -> Self::F {
-        self.to_float(self.shift_right_signed(self.shift_left(words, 24 - 8 * index), 24))
+    fn join(self, low: (Self::I, usize, usize), high: (Self::I, usize, usize)) -> Self::I {
+        self.or(self.field(low.0, low.1, low.2), self.shift_left(self.field(high.0, high.1, high.2), low.2))
     }
 
     /// The prefill kernel, with this instruction set's register tile.

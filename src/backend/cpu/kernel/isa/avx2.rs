@@ -1,10 +1,11 @@
 //! AVX2 with FMA and F16C.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::super::formats::{Coding, Format, Unpacked};
 use super::super::product::{self, DotTile, Job, Sums};
-use super::super::simd::{Floats, Integers, array};
+use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{Kernels, Quantised};
 
 #[derive(Clone, Copy)]
@@ -18,7 +19,7 @@ pub fn detect() -> Option<&'static dyn Kernels> {
 impl Floats for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
-    const TILE: usize = 4;
+    const TILE: usize = 6;
     type F = __m256;
 
     #[inline(always)]
@@ -86,10 +87,8 @@ impl Integers for Avx2 {
         fn mul_words(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
         fn shift_left(words: __m256i, bits: usize) -> __m256i = _mm256_sll_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn shift_right(words: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
-        fn shift_right_signed(words: __m256i, bits: usize) -> __m256i =
-            _mm256_sra_epi32(words, _mm_cvtsi32_si128(bits as i32));
-        fn look_up(table: [u8; 16], indices: __m256i) -> __m256i =
-            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices);
+        fn splat_bytes(bytes: [u8; 16]) -> __m256i = _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()));
+        fn shuffle(bytes: __m256i, indices: __m256i) -> __m256i = _mm256_shuffle_epi8(bytes, indices);
         fn to_float(words: __m256i) -> __m256 = _mm256_cvtepi32_ps(words);
     }
 
@@ -101,48 +100,74 @@ impl Integers for Avx2 {
         weights: &[Unpacked<Self>; R],
         tokens: &[Quantised; T],
     ) -> [[__m256i; R]; T] {
-        let mut sums = array!(t in T => [self.splat_word(tokens[t].correction(coding, span) as u32); R]);
+        let mut sums = [[self.splat_word(0); R]; T];
         // Two products of whole bytes overflow 16 bits, so their nibbles go one after the other.
-        let (nibbles, bits) = const { if W::CODING.bits == 8 { (2, 4) } else { (1, W::CODING.bits) } };
-        // Products add up in 16 bits for as long as they cannot overflow, and only then widen.
-        let run = (128 >> bits).min(8 / W::CODING.spans);
-        for nibble in 0..nibbles {
-            for first in 0..8 / W::CODING.spans / run {
-                let mut pairs = [[self.splat_word(0); R]; T];
-                for j in 0..run {
-                    let j = span * 4 + first * run + j;
-                    for r in 0..R {
-                        let codes = if nibbles == 2 {
-                            self.field(weights[r].codes[j], 4 * nibble, 4)
-                        } else {
-                            weights[r].codes[j]
-                        };
-                        for t in 0..T {
-                            let x = self.splat_word(tokens[t].word(j));
-                            // SAFETY: `self` proves that the CPU has AVX2.
-                            pairs[t][r] = unsafe { _mm256_add_epi16(pairs[t][r], _mm256_maddubs_epi16(codes, x)) };
-                        }
-                    }
-                }
-                for t in 0..T {
-                    for r in 0..R {
-                        // SAFETY: as above.
-                        sums[t][r] = unsafe {
-                            _mm256_add_epi32(
-                                sums[t][r],
-                                _mm256_madd_epi16(pairs[t][r], _mm256_set1_epi16(1 << (4 * nibble))),
-                            )
-                        };
-                    }
-                }
-            }
+        self.add_span::<W, R, T, 0>(span, weights, tokens, &mut sums);
+        if const { W::CODING.bits == 8 } {
+            self.add_span::<W, R, T, 4>(span, weights, tokens, &mut sums);
         }
-        sums
+        // SAFETY: `self` proves that the CPU has AVX2.
+        array!(t in T => array!(r in R => unsafe { _mm256_add_epi32(sums[t][r], self.splat_word(tokens[t].correction(coding, span) as u32)) }))
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
         product::prefill::<Self, W, DotTile, 1, 2, { Self::TILE }>(self, job, panel, out);
     }
+}
+
+impl Avx2 {
+    /// Products add up in 16 bits for as long as they cannot overflow, and only then widen.
+    #[inline(always)]
+    fn add_span<W: Format, const R: usize, const T: usize, const SHIFT: usize>(
+        self,
+        span: usize,
+        weights: &[Unpacked<Self>; R],
+        tokens: &[Quantised; T],
+        sums: &mut [[__m256i; R]; T],
+    ) {
+        const fn run(coding: Coding) -> usize {
+            if coding.bits > 4 && coding.bits < 8 { 128 >> coding.bits } else { 8 / coding.spans }
+        }
+        let mut pairs = [[self.splat_word(0); R]; T];
+        unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if const { step < 8 / W::CODING.spans } {
+                let codes = array!(r in R => {
+                    let codes = weights[r].codes[4 * span + step];
+                    if const { W::CODING.bits == 8 } { self.field(codes, SHIFT, 4) } else { codes }
+                });
+                for t in 0..T {
+                    let x = self.splat_word(tokens[t].word(4 * span + step));
+                    for r in 0..R {
+                        let (pairs, sums) = (&mut pairs[t][r], &mut sums[t][r]);
+                        // SAFETY: `self` proves that the CPU has AVX2.
+                        unsafe {
+                            let first = const { step % run(W::CODING) == 0 };
+                            *pairs = if first { _mm256_maddubs_epi16(codes[r], x) } else if const { R == 1 } { _mm256_add_epi16(*pairs, _mm256_maddubs_epi16(codes[r], x)) } else { add_products(*pairs, codes[r], x) };
+                            if const { (step + 1) % run(W::CODING) == 0 } {
+                                *sums = _mm256_add_epi32(*sums, _mm256_madd_epi16(*pairs, _mm256_set1_epi16(1 << SHIFT)));
+                            }
+                        }
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// In assembly, because the compiler otherwise regroups the additions and hoists the loads until the registers run out.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_products(mut pairs: __m256i, codes: __m256i, x: __m256i) -> __m256i {
+    // SAFETY: touches only these registers.
+    unsafe {
+        asm!(
+            "vpmaddubsw {products}, {codes}, {x}",
+            "vpaddw {pairs}, {pairs}, {products}",
+            pairs = inout(ymm_reg) pairs, codes = in(ymm_reg) codes, x = in(ymm_reg) x, products = out(ymm_reg) _,
+            options(nostack, preserves_flags),
+        );
+    }
+    pairs
 }
 
 /// Two bytes from each of eight rows of at least 16 bytes. Each load starts so that its row's bytes

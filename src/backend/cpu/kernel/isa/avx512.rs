@@ -85,10 +85,8 @@ impl Integers for Avx512 {
         fn mul_words(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
         fn shift_left(words: __m512i, bits: usize) -> __m512i = _mm512_sll_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn shift_right(words: __m512i, bits: usize) -> __m512i = _mm512_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
-        fn shift_right_signed(words: __m512i, bits: usize) -> __m512i =
-            _mm512_sra_epi32(words, _mm_cvtsi32_si128(bits as i32));
-        fn look_up(table: [u8; 16], indices: __m512i) -> __m512i =
-            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices);
+        fn splat_bytes(bytes: [u8; 16]) -> __m512i = _mm512_broadcast_i32x4(_mm_loadu_si128(bytes.as_ptr().cast()));
+        fn shuffle(bytes: __m512i, indices: __m512i) -> __m512i = _mm512_shuffle_epi8(bytes, indices);
         fn to_float(words: __m512i) -> __m512 = _mm512_cvtepi32_ps(words);
     }
 

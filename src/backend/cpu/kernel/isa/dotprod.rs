@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::super::formats::{Blocks, Format, Unpacked};
-use super::super::product::{Job, Sums, add_span};
+use super::super::product::{Ahead, Job, Sums, add_span};
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{BAND, Quantised};
 use super::neon::{Neon, widen};
@@ -70,22 +70,61 @@ impl Rows {
     #[inline(always)]
     fn add<const LEVEL: u8, W: Format>(&mut self, s: Neon<LEVEL>, group: &Unpacked<Neon<LEVEL>>, token: &Quantised) {
         let coding = W::coding::<Neon<LEVEL>>();
-        for span in 0..W::CODING.spans {
-            // SAFETY: only levels that have the dot product come here.
-            let dots = unsafe {
-                for half in 0..2 / W::CODING.spans {
-                    for row in 0..4 {
-                        self.running[row] =
-                            sdot(self.running[row], group.codes[4 * (span + half) + row], vectors(token)[span + half]);
-                    }
-                }
-                let [a, b, c, d] = self.running;
-                let totals = vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d));
-                let dots = vsubq_s32(totals, std::mem::replace(&mut self.before, totals));
-                vaddq_s32(dots, s.splat_word(token.correction(coding, span) as u32))
-            };
-            self.sums = add_span(s, (coding, span), dots, group, token, self.sums);
+        // SAFETY: only levels that have the dot product come here, and the assembly touches only its
+        // registers. It is there because the compiler regroups these additions into more instructions.
+        unsafe {
+            if const { W::CODING.spans == 1 } {
+                let (correction, start): (_, int32x4_t) =
+                    (s.splat_word(token.correction(coding, 0) as u32), self.before);
+                let start = if coding.offset == 0 {
+                    start
+                } else {
+                    let corrected;
+                    asm!("sub {:v}.4s, {:v}.4s, {:v}.4s", lateout(vreg) corrected, in(vreg) start, in(vreg) correction, options(nomem, nostack));
+                    corrected
+                };
+                self.multiply(&group.codes[..4], vectors(token)[0]);
+                self.multiply(&group.codes[4..], vectors(token)[1]);
+                self.before = self.totals();
+                self.sums = add_span(s, (coding, 0), vsubq_s32(self.before, start), group, token, self.sums);
+                return;
+            }
+            // Lanes 3 and 2 have the offset sums of the first half and of the whole group.
+            let sums = if coding.offset == 4 { vshrq_n_s32(vectors(token)[2], 1) } else { vectors(token)[2] };
+            let multiple = s.splat_word(coding.offset.div_ceil(8).into());
+            self.multiply(&group.codes[..4], vectors(token)[0]);
+            let mut middle = self.totals();
+            if coding.offset != 0 {
+                asm!("mla {:v}.4s, {:v}.4s, {:v}.s[3]", inout(vreg) middle, in(vreg) multiple, in(vreg) sums, options(pure, nomem, nostack));
+            }
+            self.sums = add_span(s, (coding, 0), vsubq_s32(middle, self.before), group, token, self.sums);
+            self.multiply(&group.codes[4..], vectors(token)[1]);
+            self.before = self.totals();
+            let mut second = vsubq_s32(self.before, middle);
+            if coding.offset != 0 {
+                asm!("mla {:v}.4s, {:v}.4s, {:v}.s[2]", inout(vreg) second, in(vreg) multiple, in(vreg) sums, options(pure, nomem, nostack));
+            }
+            self.sums = add_span(s, (coding, 1), second, group, token, self.sums);
+            // No instruction: the group is finished before the next one's loads take registers.
+            asm!("/* {:v} */", inout(vreg) self.sums, options(nostack, preserves_flags));
         }
+    }
+
+    /// # Safety
+    /// The CPU must have the dot product.
+    #[inline(always)]
+    unsafe fn multiply(&mut self, rows: &[int32x4_t], activations: int32x4_t) {
+        for row in 0..4 {
+            // SAFETY: the caller's promise.
+            self.running[row] = unsafe { sdot(self.running[row], rows[row], activations) };
+        }
+    }
+
+    #[inline(always)]
+    fn totals(&self) -> int32x4_t {
+        let [a, b, c, d] = self.running;
+        // SAFETY: NEON is part of the baseline.
+        unsafe { vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)) }
     }
 }
 
@@ -105,19 +144,28 @@ fn rows<const LEVEL: u8, W: Format, const V: usize>(s: Neon<LEVEL>, job: Job, ou
     let zero = s.splat_word(0);
     for row in (0..BAND).step_by(4 * V) {
         let mut rows = [Rows { running: [zero; 4], before: zero, sums: s.splat(0.0) }; V];
-        let mut cursors = array!(v in V => array!(i in 4 => job.weights[(row + 4 * v + i) * job.stride()..].as_ptr()));
-        for (block, tokens) in job.activations[..job.groups].chunks_exact(W::KIND.block_len() / GROUP).enumerate() {
-            job.prefetch::<_, W>(s, row, 4 * V, block);
+        let mut cursors =
+            array!(v in V => array!(i in 4 => job.weights.as_ptr().wrapping_add((row + 4 * v + i) * job.stride())));
+        let mut ahead = Ahead::new(job, row, 4 * V, 0);
+        for tokens in job.activations[..job.groups].chunks_exact(W::KIND.block_len() / GROUP) {
             unroll!(v in [0, 1] {
                 if const { v < V } {
-                    // SAFETY: `BAND` is whole vectors, and there is a block for each chunk of activations.
+                    let add = std::convert::identity(#[inline(always)] |g: usize, group| {
+                        if v == 0 {
+                            ahead.fetch::<_, W>(s, g);
+                        }
+                        rows[v].add::<LEVEL, W>(s, &group, &tokens[g]);
+                    });
+                    // SAFETY: the cursors are on the band's rows, which have a block for each chunk of activations.
                     unsafe {
                         if const { matches!(W::KIND.block_bytes(), 18 | 34) } {
-                            let blocks = Loaded::next::<W>(&mut cursors[v]);
-                            W::unpack(s, blocks, #[inline(always)] |g, group| rows[v].add::<LEVEL, W>(s, &group, &tokens[g]));
+                            W::unpack(s, Loaded::next::<W>(&mut cursors[v]), add);
                         } else {
-                            let blocks = job.blocks::<_, W>(s, row + 4 * v, block, false);
-                            W::unpack(s, blocks, #[inline(always)] |g, group| rows[v].add::<LEVEL, W>(s, &group, &tokens[g]));
+                            W::unpack(s, ByRow { s, rows: cursors[v], stride: job.stride() }, add);
+                            for cursor in &mut cursors[v] {
+                                // In assembly, so that each row keeps a pointer, from which loads can go in pairs.
+                                asm!("add {0}, {0}, {1}", inout(reg) *cursor, const W::KIND.block_bytes(), options(pure, readonly, nostack));
+                            }
                         }
                     }
                 }
@@ -127,6 +175,61 @@ fn rows<const LEVEL: u8, W: Format, const V: usize>(s: Neon<LEVEL>, job: Job, ou
             // SAFETY: the chunk is one vector long.
             unsafe { s.store(out.as_mut_ptr(), rows.sums) };
         }
+    }
+}
+
+/// Four rows' blocks where the file has them, a vector for each row.
+#[derive(Clone, Copy)]
+struct ByRow<S> {
+    s: S,
+    rows: [*const u8; 4],
+    stride: usize,
+}
+
+impl<const LEVEL: u8> Blocks<Neon<LEVEL>> for ByRow<Neon<LEVEL>> {
+    #[inline(always)]
+    fn bytes(self, at: usize) -> [int32x4_t; 4] {
+        // SAFETY: the formats read only within their block.
+        array!(row in 4 => unsafe { vreinterpretq_s32_u8(vld1q_u8(self.rows[row].add(at))) })
+    }
+
+    /// In assembly, which keeps the loads in pairs and in their place.
+    #[inline(always)]
+    fn bytes32(self, at: usize) -> [int32x4_t; 8] {
+        let mut bytes = [self.s.splat_word(0); 8];
+        unroll!(row in [0, 1, 2, 3] {
+            macro_rules! at_offsets {
+                ($($known:literal)*) => {
+                    match at {
+                        $($known => asm!(
+                            "ldp {:q}, {:q}, [{}, {}]",
+                            lateout(vreg) bytes[row], lateout(vreg) bytes[4 + row], in(reg) self.rows[row], const $known,
+                            options(readonly, nostack, preserves_flags),
+                        ),)*
+                        _ => unreachable!("codes start at a multiple of 16"),
+                    }
+                };
+            }
+            // SAFETY: the formats read only within their block.
+            unsafe { at_offsets!(0 16 32 48 64 80 96 112 128 144 160) }
+        });
+        bytes
+    }
+
+    #[inline(always)]
+    fn again(self, _loaded: [int32x4_t; 8], at: usize) -> [int32x4_t; 8] {
+        self.bytes32(at)
+    }
+
+    #[inline(always)]
+    fn words(self, at: usize) -> [int32x4_t; 4] {
+        self.s.transpose(self.bytes(at))
+    }
+
+    #[inline(always)]
+    fn half(self, at: usize) -> float32x4_t {
+        // SAFETY: as in `bytes`.
+        unsafe { self.s.gather_f16(self.rows[0].add(at), self.stride) }
     }
 }
 

@@ -124,19 +124,26 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
         fn shift_left(words: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(words, vdupq_n_s32(bits as i32));
         fn shift_right(words: int32x4_t, bits: usize) -> int32x4_t =
             vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(words), vdupq_n_s32(-(bits as i32))));
-        fn shift_right_signed(words: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(words, vdupq_n_s32(-(bits as i32)));
-        fn look_up(table: [u8; 16], indices: int32x4_t) -> int32x4_t =
-            as_words(vqtbl1q_u8(vld1q_u8(table.as_ptr()), as_bytes(indices)));
+        fn splat_bytes(bytes: [u8; 16]) -> int32x4_t = as_words(vld1q_u8(bytes.as_ptr()));
+        fn shuffle(bytes: int32x4_t, indices: int32x4_t) -> int32x4_t = as_words(vqtbl1q_u8(as_bytes(bytes), as_bytes(indices)));
         fn to_float(words: int32x4_t) -> float32x4_t = vcvtq_f32_s32(words);
 
         // Bytes shift on their own here, and a shift can insert, which saves most masks.
         fn field(bytes: int32x4_t, from: usize, width: usize) -> int32x4_t = {
-            let shifted = shift_bytes(bytes, from);
+            let shifted = shift_bytes(bytes, from as i8);
             as_words(if from + width == 8 { shifted } else { vandq_u8(shifted, vdupq_n_u8((1 << width) - 1)) })
         };
-        fn join(low: int32x4_t, from: usize, bits: usize, high: int32x4_t) -> int32x4_t = {
-            let (low, high) = (shift_bytes(low, from), as_bytes(high));
-            as_words(if bits == 2 { vsliq_n_u8(low, high, 2) } else { vsliq_n_u8(low, high, 4) })
+        fn join(low: (int32x4_t, usize, usize), high: (int32x4_t, usize, usize)) -> int32x4_t = {
+            let ((low, from, bits), (high, high_from, width)) = (low, high);
+            let low = shift_bytes(low, from as i8);
+            as_words(if from + bits == 8 {
+                let high = shift_bytes(high, high_from as i8 - bits as i8);
+                vaddq_u8(vandq_u8(high, vdupq_n_u8(((1 << width) - 1) << bits)), low)
+            } else {
+                let high = shift_bytes(high, high_from as i8);
+                let both = if bits == 2 { vsliq_n_u8(low, high, 2) } else { vsliq_n_u8(low, high, 4) };
+                if high_from + width == 8 { both } else { vandq_u8(both, vdupq_n_u8((1 << (bits + width)) - 1)) }
+            })
         };
     }
 
@@ -223,9 +230,9 @@ fn prefetch(at: *const u8, offset: usize) {
 }
 
 #[inline(always)]
-fn shift_bytes(bytes: int32x4_t, right: usize) -> uint8x16_t {
+fn shift_bytes(bytes: int32x4_t, right: i8) -> uint8x16_t {
     // SAFETY: NEON is part of the baseline.
-    if right == 0 { as_bytes(bytes) } else { unsafe { vshlq_u8(as_bytes(bytes), vdupq_n_s8(-(right as i8))) } }
+    if right == 0 { as_bytes(bytes) } else { unsafe { vshlq_u8(as_bytes(bytes), vdupq_n_s8(-right)) } }
 }
 
 #[inline(always)]
