@@ -240,11 +240,13 @@ formats! {
         // Kept in memory, which leaves the registers to the codes.
         let scales = std::hint::black_box(&scales);
         unroll!(half in [0, 1] {
-            let (mut low, high) = ([[s.splat_word(0); 8]; 2], b.bytes32(128 + 32 * half));
+            let (mut low, mut high) = ([[s.splat_word(0); 8]; 2], b.bytes32(128 + 32 * half));
             unroll!(part in [0, 1, 2, 3] {
-                let g = 4 * half + part;
-                let (at, low) = (64 * half + 32 * (part % 2), &mut low[part % 2]);
+                let (g, at, low) = (4 * half + part, 64 * half + 32 * (part % 2), &mut low[part % 2]);
                 *low = if part < 2 { b.bytes32(at) } else { b.again(*low, at) };
+                if part == 2 {
+                    high = b.again(high, 128 + 32 * half);
+                }
                 let codes = array!(j in 8 => s.join((low[j], part / 2 * 4, 4), (high[j], 2 * part, 2)));
                 emit(g, Unpacked { codes, scales: scales[g], minimums: scales[g] });
             });

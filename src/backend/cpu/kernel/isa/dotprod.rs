@@ -7,7 +7,7 @@ use super::super::formats::{Blocks, Format, Unpacked};
 use super::super::product::{Ahead, Job, Sums, add_span};
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{BAND, Quantised};
-use super::neon::{Neon, widen};
+use super::neon::{Neon, held, widen};
 use crate::quant::GROUP;
 
 /// Adds to each lane the dot product of its four bytes of `a` and of `b`.
@@ -91,7 +91,7 @@ impl Rows {
             }
             // Lanes 3 and 2 have the offset sums of the first half and of the whole group.
             let sums = if coding.offset == 4 { vshrq_n_s32(vectors(token)[2], 1) } else { vectors(token)[2] };
-            let multiple = s.splat_word(coding.offset.div_ceil(8).into());
+            let multiple = held(coding.offset.div_ceil(8).into());
             self.multiply(&group.codes[..4], vectors(token)[0]);
             let mut middle = self.totals();
             if coding.offset != 0 {

@@ -138,11 +138,11 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
             let low = shift_bytes(low, from as i8);
             as_words(if from + bits == 8 {
                 let high = shift_bytes(high, high_from as i8 - bits as i8);
-                vaddq_u8(vandq_u8(high, vdupq_n_u8(((1 << width) - 1) << bits)), low)
+                vaddq_u8(vandq_u8(high, as_bytes(held(0x0101_0101 * (((1 << width) - 1) << bits)))), low)
             } else {
                 let high = shift_bytes(high, high_from as i8);
                 let both = if bits == 2 { vsliq_n_u8(low, high, 2) } else { vsliq_n_u8(low, high, 4) };
-                if high_from + width == 8 { both } else { vandq_u8(both, vdupq_n_u8((1 << (bits + width)) - 1)) }
+                if high_from + width == 8 { both } else { vandq_u8(both, as_bytes(held(0x0101_0101 * ((1 << (bits + width)) - 1)))) }
             })
         };
     }
@@ -227,6 +227,17 @@ fn prefetch(at: *const u8, offset: usize) {
     }
     // SAFETY: a prefetch never faults and changes nothing.
     unsafe { at_offsets!(0 64 128 192 256 320 384 448 512 576 640 704 768 832) }
+}
+
+/// A constant that stays in its register: one that the compiler knows, it makes anew for every use.
+#[inline(always)]
+pub fn held(word: i32) -> int32x4_t {
+    // SAFETY: NEON is part of the baseline, and the assembly has no instruction.
+    unsafe {
+        let mut words = vdupq_n_s32(word);
+        asm!("/* {:v} */", inout(vreg) words, options(pure, nomem, nostack));
+        words
+    }
 }
 
 #[inline(always)]
