@@ -23,6 +23,7 @@ mod engine;
 pub mod fuzzing;
 mod generate;
 mod gguf;
+pub mod image;
 mod import;
 mod mapping;
 mod model;

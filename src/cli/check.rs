@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::flags::Gpu;
 use crate::backend::opencl::{self, Device};
 use crate::backend::{Verdict, cpu};
+use crate::image;
 use crate::text::printable;
 
 #[derive(clap::Args)]
@@ -16,11 +17,13 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     say!("{}", row(["back end", "kernel", "variant", "result"]))?;
     let mut verdicts = shown(cpu::check())?;
+    verdicts.extend(shown(image::check::on_cpu())?);
     let options = args.gpu.settings().opencl();
     match Device::open(&options) {
         Ok(device) => {
             note!("checking OpenCL: {}", device.describe());
             verdicts.extend(shown(opencl::check(&device))?);
+            verdicts.extend(shown(image::check::on_opencl(&device))?);
         }
         Err(cause) if options.library.is_some() || options.device.is_some() || options.fp16 == opencl::Fp16::On => {
             return Err(cause);

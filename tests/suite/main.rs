@@ -5,6 +5,7 @@ mod chat;
 mod command_line;
 mod conformance;
 mod generation;
+mod image;
 mod library;
 mod placement;
 mod reuse;

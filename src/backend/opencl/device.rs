@@ -15,7 +15,7 @@ use crate::backend::Verdict;
 const CRASHED: &str = "the driver crashed while building it";
 
 pub struct Device {
-    pub(super) context: Arc<Context>,
+    pub context: Arc<Context>,
     pub(super) tuning: Tuning,
     /// The optional features that the device has and the user allows.
     allowed: Variant,
@@ -59,7 +59,7 @@ impl Device {
     }
 
     /// The tuned variant of `operation`, or else its baseline with a note that says why.
-    pub(super) fn program(&self, operation: &Operation, notes: &mut Vec<String>) -> Result<Arc<Program>> {
+    pub fn program(&self, operation: &Operation, notes: &mut Vec<String>) -> Result<Arc<Program>> {
         let mut programs = self.programs.lock().unwrap_or_else(PoisonError::into_inner);
         let (name, variant) = (operation.name(), operation.optional & self.tuning.variant);
         if !programs.contains_key(&name) {
@@ -76,7 +76,7 @@ impl Device {
     }
 
     /// Checks the baseline of `operation` anew, each optional feature by itself, and the tuned set of them.
-    pub(super) fn verdicts(&self, operation: &Operation) -> Vec<Verdict> {
+    pub fn verdicts(&self, operation: &Operation) -> Vec<Verdict> {
         let mut variants = vec![Variant::BASELINE];
         variants.extend((operation.optional & self.allowed).each());
         variants.extend(Some(operation.optional & self.tuning.variant).filter(|tuned| !variants.contains(tuned)));

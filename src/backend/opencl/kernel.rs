@@ -41,7 +41,7 @@ conversions! {
 macro_rules! arguments {
     ($($value:expr),* $(,)?) => { [$($crate::backend::opencl::kernel::Argument::from($value)),*] };
 }
-pub(super) use arguments;
+pub(crate) use arguments;
 
 /// The kernel's first `N` parameters are integers that may differ at each launch.
 pub struct Kernel<const N: usize> {

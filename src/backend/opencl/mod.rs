@@ -4,17 +4,17 @@
 //! [`Kernel`]s run on [`Buffer`]s. [`ops`] binds them into steps, and [`GpuStage`] runs the steps.
 #![allow(unsafe_code)]
 
-mod buffer;
+pub mod buffer;
 mod cache;
-mod check;
-mod context;
+pub mod check;
+pub mod context;
 mod device;
 mod discovery;
 mod info;
-mod kernel;
+pub mod kernel;
 mod ops;
 mod plan;
-mod program;
+pub mod program;
 mod stage;
 mod tuning;
 mod weights;

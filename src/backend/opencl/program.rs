@@ -22,7 +22,7 @@ macro_rules! sources {
         ]
     };
 }
-pub(super) use sources;
+pub(crate) use sources;
 
 /// The macros that shape a kernel for one group size, and the local memory that it then takes.
 #[derive(Default)]
