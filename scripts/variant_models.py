@@ -16,7 +16,7 @@ import peer
 from random_model import SHAPES, Builder
 
 TINY = Path(__file__).parent.parent / "models" / "tiny"
-SMALL = {"width": 32, "heads": 2, "kv_heads": 1, "ffn": 32, "vocab": 259}
+SMALL: dict[str, Any] = {"width": 32, "heads": 2, "kv_heads": 1, "ffn": 32, "vocab": 259}
 IDS = np.random.default_rng(5).integers(0, SMALL["vocab"], 21).tolist()
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 32}
 BIASED = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
@@ -85,7 +85,7 @@ class Variant(Builder):
         self.case = case
         self.keys = case.keys | (LOUD_KEYS if case.loud else {})
 
-    def key(self, name: str, value: Any) -> None:
+    def key(self, name: str, value: int | float | str | list) -> None:
         if name not in self.keys:
             super().key(name, value)
 

@@ -3,8 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-const MESSAGE: &str =
-    "\npudu: the model file shrank, or its storage failed, while in use: let any download or copy finish, then retry\n";
+const MESSAGE: &str = "\nerror: the model file shrank, or its storage failed, while in use: let any download or copy finish, then retry\n";
 
 /// From now on, a file that shrinks under its mapping ends the process with a message and status 1.
 pub fn explain_truncation() {

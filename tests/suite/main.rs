@@ -4,6 +4,7 @@ mod bad_files;
 mod chat;
 mod command_line;
 mod conformance;
+mod families;
 mod generation;
 mod image;
 mod library;
