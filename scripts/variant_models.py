@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import peer
-from random_model import SHAPES, Builder
+from random_model import SHAPES, Builder, Setting
 
 TINY = Path(__file__).parent.parent / "models" / "tiny"
 SMALL: dict[str, Any] = {"width": 32, "heads": 2, "kv_heads": 1, "ffn": 32, "vocab": 259}
@@ -85,7 +85,7 @@ class Variant(Builder):
         self.case = case
         self.keys = case.keys | (LOUD_KEYS if case.loud else {})
 
-    def key(self, name: str, value: int | float | str | list) -> None:
+    def key(self, name: str, value: Setting) -> None:
         if name not in self.keys:
             super().key(name, value)
 
