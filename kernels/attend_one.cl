@@ -8,7 +8,7 @@ KERNEL void attend_one(ATTENTION_PARAMETERS) {
     // The token's own query, key and value. No group reads what another stores in this launch.
     local float8 fresh[3][VECTORS], slice_sums[SLICES][VECTORS];
     local float scores[GROUP], peaks[SLICES], totals[SLICES];
-    int id = get_local_id(0), lane = id % LANES, slice = id / LANES;
+    int id = get_local_id(0), lane = get_local_id(0) % LANES, slice = get_local_id(0) / LANES;
     int head = get_group_id(0), kv_head = head / (heads / kv_heads), part = get_group_id(1), at = position + first;
     int oldest = max(at - window + 1, 0), cached = at + !owns - oldest, stretch = DIV_UP(cached, count);
     int seen = min(stretch, cached - part * stretch), start = (oldest + part * stretch) % capacity;
@@ -16,12 +16,12 @@ KERNEL void attend_one(ATTENTION_PARAMETERS) {
     bool takes_own = owns && part == 0;
 
     ROLLED for (int n = id; n < (takes_own ? 3 : 1) * 8 * VECTORS; n += GROUP) {
-        int which = n / (8 * VECTORS), i = n % (8 * VECTORS);
+        int which = (n >= 8 * VECTORS) + (n >= 16 * VECTORS), i = n - which * 8 * VECTORS;
         global const float *x = which == 0 ? QUERY(first, head) : KEY(first, (which - 1) * kv_heads + kv_head);
         global const float *norm = which == 0 ? query_norm : which == 1 ? key_norm : value_norm;
         float y = prepared(x, HEAD, i, norm, head_moments(norm, HEAD, x), turns, which < 2 ? pairs : 0, halves, magnitude, at);
         ((local float *)fresh)[n] = which == 0 ? scale * M_LOG2E_F * y : y;
-        if (which > 0 && head % (heads / kv_heads) == 0)
+        if (which > 0 && head * kv_heads == kv_head * heads)
             vstore_half_rte(y, i, (global half *)((which == 1 ? keys : values) + at % capacity * stride + offset));
     }
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -19,30 +19,36 @@ typedef float4 real4;
 #endif
 
 // Stores a run down a column of a tile. In fp16 it is scaled to at most 1, so that no sum overflows.
-INLINE void stage(local real *tile, local float *scales, int width, int column, int second, float16 v) {
+INLINE void stage(local real *tile, local float *scales, int width, int column, int second, float4 *v) {
 #ifdef FP16
     float peak = fmax(peak16(v), 1e-30f);
     scales[second * width + column] = peak;
-    v *= 1.0f / peak;
+    EACH_QUAD v[q] *= 1.0f / peak;
 #endif
-    float values[16] = {v.s0, v.s1, v.s2, v.s3, v.s4, v.s5, v.s6, v.s7, v.s8, v.s9, v.sa, v.sb, v.sc, v.sd, v.se, v.sf};
-    UNROLL for (int k = 0; k < 16; k++) tile[(16 * second + k) * width + column] = (real)values[k];
+    EACH_QUAD {
+        local real *top = tile + (16 * second + 4 * q) * width + column;
+        top[0] = (real)v[q].x;
+        top[width] = (real)v[q].y;
+        top[2 * width] = (real)v[q].z;
+        top[3 * width] = (real)v[q].w;
+    }
 }
 
-INLINE void fetch(WEIGHT_PARAMETERS, uint rows, global const float16 *x, uint tokens, uint units, uint unit, Run *runs,
-                  float16 *inputs) {
+INLINE void fetch(global const uint4 *weights AND_IMAGE, uint rows, global const float4 *x, uint tokens, uint units, uint unit, Run *runs,
+                  float4 (*inputs)[4]) {
     UNROLL for (int n = 0; n < WEIGHT_RUNS; n++) {
         uint i = n * GROUP + get_local_id(0), row = get_group_id(1) * TILE_ROWS + i % TILE_ROWS;
-        if (i < 2 * TILE_ROWS) runs[n] = load_run(WEIGHTS, units, min(row, ROUND_UP(rows, TILE) - 1), unit, i / TILE_ROWS);
+        runs[n] = load_run(WEIGHTS, units, min(row, ROUND_UP(rows, TILE) - 1), unit, i / TILE_ROWS % 2);
     }
     UNROLL for (int n = 0; n < INPUT_RUNS; n++) {
         uint i = n * GROUP + get_local_id(0), token = get_group_id(0) * TILE_TOKENS + i / 2;
-        if (i < 2 * TILE_TOKENS) inputs[n] = x[min(token, tokens - 1) * 2 * units + run_index(unit, i % 2)];
+        global const float4 *run = x + min(token, tokens - 1) * 8 * units + 4 * run_index(unit, i % 2);
+        EACH_QUAD inputs[n][q] = run[q];
     }
 }
 
-KERNEL void gemm(int first, int tokens, int out_first, WEIGHT_PARAMETERS, int columns, global const float16 *restrict x,
-                 FINISH_PARAMETERS) {
+KERNEL void gemm(int first, int tokens, int out_first, global const uint4 *restrict weights AND_IMAGE, int columns,
+                 global const float4 *restrict x, FINISH_PARAMETERS) {
     local real4 weight_tile[32][TILE_ROWS / 4], input_tile[32][TILE_TOKENS / 4];
 #ifdef FP16
     local float4 weight_scales[2][TILE_ROWS / 4], input_scales[2][TILE_TOKENS / 4];
@@ -52,19 +58,20 @@ KERNEL void gemm(int first, int tokens, int out_first, WEIGHT_PARAMETERS, int co
     uint id = get_local_id(0), units = DIV_UP(columns, 32);
     // Neighbouring items share what they read from both tiles.
     uint row_lane = id / 2 % ROW_LANES, token_lane = id % 2 + id / (2 * ROW_LANES) * 2;
-    x += first * 2 * units;
+    x += first * 8 * units;
 
     float4 sums[TOKENS][ROWS / 4];
     EACH_SUM sums[t][r] = 0.0f;
     Run runs[WEIGHT_RUNS];
-    float16 inputs[INPUT_RUNS];
+    float4 inputs[INPUT_RUNS][4];
     fetch(WEIGHTS, rows, x, tokens, units, 0, runs, inputs);
     for (uint unit = 0; unit < units; unit++) {
         UNROLL for (int n = 0; n < WEIGHT_RUNS; n++) {
             uint i = n * GROUP + id;
+            float4 run[4];
+            EACH_QUAD run[q] = unscaled(runs[n], q) * runs[n].scale + runs[n].min;
             if (i < 2 * TILE_ROWS)
-                stage((local real *)weight_tile, (local float *)weight_scales, TILE_ROWS, i % TILE_ROWS, i / TILE_ROWS,
-                      unscaled(runs[n]) * runs[n].scale + runs[n].min);
+                stage((local real *)weight_tile, (local float *)weight_scales, TILE_ROWS, i % TILE_ROWS, i / TILE_ROWS, run);
         }
         UNROLL for (int n = 0; n < INPUT_RUNS; n++) {
             uint i = n * GROUP + id;

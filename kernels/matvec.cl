@@ -19,77 +19,81 @@
 
 // A run of the input is two vectors: sixteen 8-bit codes, then their scale and their sum.
 typedef uint4 Staged;
-typedef uint8 Input;
 #define STAGED (4 * CHUNK)
+#define STAGED_RUN(run) (2 * (run))
 
-INLINE float stage(local Staged *staged, global const float *x, global const float *norm, uint from, uint units) {
-    float squares = 0.0f;
+INLINE float stage(local Staged *staged, global const float4 *x, global const float4 *norm, uint from, uint units) {
+    float4 squares = 0.0f;
     for (uint i = get_local_id(0); i < 2 * CHUNK; i += GROUP) {
-        uint at = min(2 * from + i, 2 * units - 1);
-        float16 v = ((global const float16 *)x)[at] * (at == 2 * from + i ? 1.0f : 0.0f);
-        squares += sum16(v * v);
-        if (norm) v *= ((global const float16 *)norm)[at];
+        uint at = min(2 * from + i, 2 * units - 1), codes[4];
+        float4 v[4];
+        EACH_QUAD {
+            v[q] = x[4 * at + q] * (at == 2 * from + i ? 1.0f : 0.0f);
+            squares += v[q] * v[q];
+            if (norm) v[q] *= norm[4 * at + q];
+        }
         float peak = fmax(peak16(v), 1e-30f), scale = peak / 127.0f;
-        float16 codes = rint(v * (127.0f / peak));
-        staged[2 * i] = as_uint4(convert_char16_sat(codes));
-        staged[2 * i + 1] = as_uint4((float4)(scale, scale * sum16(codes), 0.0f, 0.0f));
+        EACH_QUAD {
+            v[q] = rint(v[q] * (127.0f / peak));
+            codes[q] = as_uint(convert_char4_sat(v[q]));
+        }
+        staged[2 * i] = (uint4)(codes[0], codes[1], codes[2], codes[3]);
+        staged[2 * i + 1] = as_uint4((float4)(scale, scale * sum16(v), 0.0f, 0.0f));
     }
-    return squares;
+    return sum4(squares);
 }
 
-INLINE Input input(local const Staged *staged, uint run) { return (uint8)(staged[2 * run], staged[2 * run + 1]); }
-
-INLINE float product(Run w, Input x) {
-    uint4 codes = BIAS == 128 ? w.codes ^ 128 * BYTES : BITS(w.codes, 0, WIDTH);
-    int sum = DOT(codes.x, x.s0, DOT(codes.y, x.s1, DOT(codes.z, x.s2, DOT(codes.w, x.s3, 0))));
-    return w.scale * (sum * as_float(x.s4) - BIAS % 128 * as_float(x.s5)) + w.min * as_float(x.s5);
+INLINE float product(Run w, local const Staged *x) {
+    uint4 codes = BIAS == 128 ? w.codes ^ 128 * BYTES : BITS(w.codes, 0, WIDTH), input = x[0];
+    int sum = DOT(codes.x, input.x, DOT(codes.y, input.y, DOT(codes.z, input.z, DOT(codes.w, input.w, 0))));
+    float scale = as_float(x[1].x), total = as_float(x[1].y);
+    return w.scale * (sum * scale - BIAS % 128 * total) + w.min * total;
 }
 
 #else
 
 // One vector of padding for each unit keeps the slices in different banks.
 typedef float4 Staged;
-typedef float16 Input;
 #define STAGED (9 * CHUNK)
+#define STAGED_RUN(run) (4 * (run) + (run) / 2)
 
-INLINE float stage(local Staged *staged, global const float *x, global const float *norm, uint from, uint units) {
+INLINE float stage(local Staged *staged, global const float4 *x, global const float4 *norm, uint from, uint units) {
     float4 squares = 0.0f;
     UNROLL for (uint n = 0; n < DIV_UP(8 * CHUNK, GROUP); n++) {
         uint i = n * GROUP + get_local_id(0), at = min(8 * from + i, 8 * units - 1);
-        float4 v = ((global const float4 *)x)[at] * (i < 8 * CHUNK && at == 8 * from + i ? 1.0f : 0.0f);
-        float4 weight = norm ? ((global const float4 *)norm)[at] : (float4)(1.0f);
+        float4 v = x[at] * (i < 8 * CHUNK && at == 8 * from + i ? 1.0f : 0.0f);
+        float4 weight = norm ? norm[at] : (float4)(1.0f);
         if (i < 8 * CHUNK) staged[i + i / 8] = v * weight;
         squares += v * v;
     }
     return sum4(squares);
 }
 
-INLINE Input input(local const Staged *staged, uint run) {
-    staged += 4 * run + run / 2;
-    return (float16)(staged[0], staged[1], staged[2], staged[3]);
-}
-
-INLINE float product(Run w, Input x) {
-    float16 v = unscaled(w);
-    float2 sum = v.s01 * x.s01 + v.s23 * x.s23 + v.s45 * x.s45 + v.s67 * x.s67 + v.s89 * x.s89 + v.sab * x.sab +
-                 v.scd * x.scd + v.sef * x.sef;
+INLINE float product(Run w, local const Staged *x) {
+    float sum = 0.0f;
+    float4 total = 0.0f;
+    EACH_QUAD {
+        float4 v = unscaled(w, q), input = x[q];
+        sum = v.w * input.w + (v.z * input.z + (v.y * input.y + (v.x * input.x + sum)));
+        total = q == 0 ? input : total + input;
+    }
 #ifdef HAS_MIN
-    return w.scale * (sum.x + sum.y) + w.min * sum16(x);
+    return w.scale * sum + w.min * sum4(total);
 #else
-    return w.scale * (sum.x + sum.y);
+    return w.scale * sum;
 #endif
 }
 
 #endif
 
-KERNEL void matvec(int first, int tokens, int out_first, WEIGHT_PARAMETERS, int columns,
-                   global const float *restrict x, FINISH_PARAMETERS, global const float *restrict norm) {
+KERNEL void matvec(int first, int tokens, int out_first, global const uint4 *restrict weights AND_IMAGE, int columns,
+                   global const float4 *restrict x, FINISH_PARAMETERS, global const float *restrict norm) {
     local Staged staged[STAGED];
     local float partial[SLICES][TILE_ROWS], partial_squares[GROUP];
     local float2 totals[TILE_ROWS];
     uint id = get_local_id(0), lane = id % LANES, slice = id / LANES;
     uint top = get_group_id(0) * TILE_ROWS, token = get_group_id(1), units = DIV_UP(columns, 32);
-    x += (first + token) * units * 32;
+    x += (first + token) * units * 8;
 
     float sums[ROWS], squares = 0.0f;
     UNROLL for (int r = 0; r < ROWS; r++) sums[r] = 0.0f;
@@ -101,11 +105,11 @@ KERNEL void matvec(int first, int tokens, int out_first, WEIGHT_PARAMETERS, int 
                 UNROLL for (int r = 0; r < ROWS; r++)
                     runs[d][second][r] = load_run(WEIGHTS, units, top + r * LANES + lane,
                                                   min(from + d * SLICES + slice, units - 1), second);
-        squares += stage(staged, x, norm, from, units);
+        squares += stage(staged, x, (global const float4 *)norm, from, units);
         barrier(CLK_LOCAL_MEM_FENCE);
         UNROLL for (int d = 0; d < DEPTH; d++)
             UNROLL for (int second = 0; second < 2; second++) {
-                Input values = input(staged, run_index(d * SLICES + slice, second));
+                local const Staged *values = staged + STAGED_RUN(run_index(d * SLICES + slice, second));
                 UNROLL for (int r = 0; r < ROWS; r++) sums[r] += product(runs[d][second][r], values);
             }
         barrier(CLK_LOCAL_MEM_FENCE);

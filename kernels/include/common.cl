@@ -15,13 +15,16 @@
 #define DIV_UP(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (DIV_UP(a, b) * (b))
 
-INLINE float sum4(float4 v) { return (v.x + v.y) + (v.z + v.w); }
+INLINE float sum4(float4 v) { return dot(v, (float4)(1.0f)); }
 INLINE float sum8(float8 v) { return sum4(v.lo + v.hi); }
-INLINE float sum16(float16 v) { return sum8(v.lo + v.hi); }
 
-INLINE float peak16(float16 v) {
-    float8 eight = fmax(fabs(v.lo), fabs(v.hi));
-    float4 four = fmax(eight.lo, eight.hi);
+// Sixteen values are four vectors. Joining vectors into wider ones crashes Oclgrind's --uninitialized.
+#define EACH_QUAD UNROLL for (int q = 0; q < 4; q++)
+
+INLINE float sum16(const float4 *v) { return sum4((v[0] + v[1]) + (v[2] + v[3])); }
+
+INLINE float peak16(const float4 *v) {
+    float4 four = fmax(fmax(fabs(v[0]), fabs(v[1])), fmax(fabs(v[2]), fabs(v[3])));
     return fmax(fmax(four.x, four.y), fmax(four.z, four.w));
 }
 

@@ -6,7 +6,7 @@
 #define GATE 3     // activation(even row) * odd row
 
 #define FINISH_PARAMETERS                                                                              \
-    int rows, global const float *restrict bias, int mode, float a, float b, global float *out,        \
+    int rows, global const float *bias, int mode, float a, float b, global float *out,                 \
         int out_stride, int out_offset, global const float *factors, int factor_stride, int factor_offset
 #define FINISH rows, bias, mode, a, b, out, out_stride, out_offset, factors, factor_stride, factor_offset
 

@@ -12,11 +12,11 @@
 #define BLOCK_WORDS (TILE * WORDS + TILE * TAILS / 8)
 
 #ifdef IMAGES
-#define WEIGHT_PARAMETERS global const uint4 *restrict weights, read_only image1d_buffer_t image
+#define AND_IMAGE , read_only image1d_buffer_t image
 #define WEIGHTS weights, image
 #define WORD(i) read_imageui(image, (int)(block + (i) * TILE + lane))
 #else
-#define WEIGHT_PARAMETERS global const uint4 *restrict weights
+#define AND_IMAGE
 #define WEIGHTS weights
 #define WORD(i) weights[block + (i) * TILE + lane]
 #endif
@@ -62,10 +62,8 @@ INLINE uint4 iq4_values(uint4 codes) {
 }
 
 typedef struct {
-#if defined(F32)
-    uint16 codes;
-#elif defined(F16) || defined(BF16)
-    uint8 codes;
+#if defined(F32) || defined(F16) || defined(BF16)
+    uint4 floats[WORDS / 2];
 #else
     uint4 codes;
 #endif
@@ -74,17 +72,15 @@ typedef struct {
     uint zero;
 } Run;
 
-INLINE Run load_run(WEIGHT_PARAMETERS, uint units, uint row, uint unit, uint second) {
+INLINE Run load_run(global const uint4 *weights AND_IMAGE, uint units, uint row, uint unit, uint second) {
     uint block = (row / TILE * (units / BLOCK_UNITS) + unit / BLOCK_UNITS) * BLOCK_WORDS, lane = row % TILE;
     uint u = unit % BLOCK_UNITS, r = run_index(u, second), nibble = 4 * second;
     Run run;
     run.scale = 1.0f;
     run.min = 0.0f;
     run.zero = get_global_offset(0);
-#if defined(F32)
-    run.codes = (uint16)(WORD(4 * r), WORD(4 * r + 1), WORD(4 * r + 2), WORD(4 * r + 3));
-#elif defined(F16) || defined(BF16)
-    run.codes = (uint8)(WORD(2 * r), WORD(2 * r + 1));
+#if defined(F32) || defined(F16) || defined(BF16)
+    UNROLL for (int i = 0; i < WORDS / 2; i++) run.floats[i] = WORD(WORDS / 2 * r + i);
 #elif defined(Q4_0)
 #define WIDTH 4
 #define BIAS 8
@@ -157,24 +153,23 @@ INLINE Run load_run(WEIGHT_PARAMETERS, uint units, uint row, uint unit, uint sec
     return run;
 }
 
-#ifdef BIAS
 // GPUs convert integers slowly, but a code set into the mantissa of a power of two costs one
 // subtraction. With the power in a register rather than a literal, masking and setting are one step.
 #define CODE(bytes, bit) \
     (as_float(((bytes) & MASK(WIDTH) << (bit)) | (run.zero + ((150 - (bit)) << 23))) - (float)((1 << 23 >> (bit)) + BIAS))
-#define FOUR_CODES(bytes) \
-    CODE(bytes, 0), CODE(bytes, 8), WIDTH < 8 ? CODE(bytes, 16) : CODE(bytes >> 16, 0), CODE(bytes >> 16, 8)
-#endif
 
-// A run's weights before its scale and minimum.
-INLINE float16 unscaled(Run run) {
+// Weights 4q to 4q + 3 of a run, before its scale and minimum.
+INLINE float4 unscaled(Run run, int q) {
 #if defined(F32)
-    return as_float16(run.codes);
+    return as_float4(run.floats[q]);
 #elif defined(F16)
-    return (float16)(widen(run.codes.lo), widen(run.codes.hi));
+    float8 eight = widen(run.floats[q / 2]);
+    return q % 2 ? eight.hi : eight.lo;
 #elif defined(BF16)
-    return as_float16(convert_uint16(as_ushort16(run.codes)) << 16);
+    ushort8 eight = as_ushort8(run.floats[q / 2]);
+    return as_float4(convert_uint4(q % 2 ? eight.hi : eight.lo) << 16);
 #else
-    return (float16)(FOUR_CODES(run.codes.x), FOUR_CODES(run.codes.y), FOUR_CODES(run.codes.z), FOUR_CODES(run.codes.w));
+    uint bytes = q == 0 ? run.codes.x : q == 1 ? run.codes.y : q == 2 ? run.codes.z : run.codes.w;
+    return (float4)(CODE(bytes, 0), CODE(bytes, 8), WIDTH < 8 ? CODE(bytes, 16) : CODE(bytes >> 16, 0), CODE(bytes >> 16, 8));
 #endif
 }

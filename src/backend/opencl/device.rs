@@ -150,6 +150,6 @@ impl Device {
 pub(super) fn measure(operation: &Operation, program: &Arc<Program>, seed: u64) -> Result<Result<f32, String>> {
     let error = (operation.check)(program, &mut fastrand::Rng::with_seed(seed))?;
     // The baseline's limit leaves room for rounding to the f16 of the cache.
-    let limit = if program.variant.fp16 || program.variant.integer_dot { 2e-2 } else { 2e-3 };
+    let limit = if program.variant.fp16 { 2e-2 } else { 2e-3 };
     Ok(if error <= limit { Ok(error) } else { Err(format!("it gives wrong numbers (relative error {error:.1e})")) })
 }

@@ -112,7 +112,7 @@ impl Tuning {
         } else if is("Mali") || is("Immortalis") {
             // Warps of 16 items, with few registers.
             Tuning { matvec: matvec(16, 8, 2, 1), gemm: gemm(16, 16, 4, 4), group: 16, ..phone }
-        } else if !info.is_gpu {
+        } else if info.is_cpu {
             // Items are turns of a loop here, and compiling is the larger cost.
             Tuning { matvec: matvec(16, 16, 1, 4), gemm: gemm(16, 16, 4, 4), group: 16, ..phone }
         } else if info.shares_host_memory {

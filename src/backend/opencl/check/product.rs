@@ -17,27 +17,37 @@ use crate::quant::Type;
 pub fn matvec(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
     let chunk = program.group / program.define("LANES") * program.define("DEPTH") * UNIT;
     let case = Case::new(kind, program, chunk, 2, rng)?;
-    let norm = random_norm(case.x.width, false, rng);
-    let uploaded = upload_norm(&program.context, &norm)?;
-    let plain =
-        case.error(None, rng, |finish, out| Product::matvec(program, &case.part, &case.x, None, finish, out))?;
-    let bind = |finish: Finish, out: &Rows| Product::matvec(program, &case.part, &case.x, Some(&uploaded), finish, out);
+    let norm = random_norm(case.linear.weight.columns(), false, rng);
+    let (part, uploaded) = (&case.part, upload_norm(&program.context, &norm)?);
+    let plain = case.error(None, rng, |x, finish, out| Product::matvec(program, part, x, None, finish, out))?;
+    let bind = |x: &Rows, finish: Finish, out: &Rows| Product::matvec(program, part, x, Some(&uploaded), finish, out);
     Ok(plain.max(case.error(Some(&norm), rng, bind)?))
 }
 
 pub fn gemm(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
     let tokens = program.define("TILE_TOKENS") + rng.usize(1..8);
     let case = Case::new(kind, program, UNIT, tokens, rng)?;
-    case.error(None, rng, |finish, out| Product::gemm(program, &case.part, &case.x, finish, out))
+    case.error(None, rng, |x, finish, out| Product::gemm(program, &case.part, x, finish, out))
+}
+
+/// A row that loses nothing when, after the norm's weights, each run of sixteen is rounded to 8 bits.
+/// So the integer variant is held to the same limit as the baseline.
+fn input(columns: usize, norm: Option<&Norm>, rng: &mut Rng) -> Vec<f32> {
+    let mut row = vec![0.0; columns];
+    for run in row.chunks_mut(16) {
+        let step = (0.5 + rng.f32()) / 127.0;
+        run.fill_with(|| f32::from(rng.i8(-127..)) * step);
+        run[rng.usize(..run.len())] = -127.0 * step;
+    }
+    norm.iter().for_each(|norm| row.iter_mut().zip(&norm.weight).for_each(|(value, weight)| *value /= weight));
+    row
 }
 
 struct Case<'a> {
     program: &'a Program,
     linear: Linear,
     part: Part,
-    /// Its first row is not multiplied.
-    inputs: Vec<f32>,
-    x: Rows,
+    tokens: usize,
 }
 
 impl Case<'_> {
@@ -47,29 +57,23 @@ impl Case<'_> {
         let columns = (columns.max(kind.block_len()) + rng.usize(1..64)).next_multiple_of(kind.block_len());
         let linear = Linear { weight: Matrix::random(kind, rows, columns, rng), bias: Some(random(rows, rng)) };
         let part = weights::upload(&program.context, &[&linear], Order::Stacked, usize::MAX)?.remove(0);
-        let inputs = random((1 + tokens) * columns, rng);
-        Ok(Case { program, linear, part, x: upload(&program.context, &inputs, columns)?, inputs })
+        Ok(Case { program, linear, part, tokens })
     }
 
-    fn products(&self, norm: Option<&Norm>) -> Vec<f32> {
+    fn products(&self, inputs: &[Vec<f32>], norm: Option<&Norm>) -> Vec<f32> {
         let (matrix, bias) = (&self.linear.weight, self.linear.bias.iter().flatten());
         let mut weights = vec![0.0; matrix.rows() * matrix.columns()];
         matrix.kind().decode(matrix.data(), &mut weights);
-        let inputs = self.inputs.chunks(matrix.columns()).skip(1).map(|x| normed(norm, x));
-        let product =
-            |x: Vec<f32>| weights.chunks(x.len()).zip(bias.clone()).map(move |(row, bias)| dot(row, &x) + bias);
-        inputs.flat_map(product).collect()
+        let product = |x: Vec<f32>| weights.chunks(x.len()).zip(bias.clone()).map(move |(row, bias)| dot(row, &x) + bias);
+        inputs.iter().map(|x| normed(norm, x)).flat_map(product).collect()
     }
 
-    /// The worst error of what `bind` makes, over the ways of finishing.
-    fn error(
-        &self,
-        norm: Option<&Norm>,
-        rng: &mut Rng,
-        bind: impl Fn(Finish, &Rows) -> Result<Product>,
-    ) -> Result<f32> {
-        let (context, y, rows) = (&self.program.context, self.products(norm), self.part.rows.len());
-        let (tokens, before) = (y.len() / rows, random(y.len(), rng));
+    /// The worst error of what `bind` makes, over the ways of finishing. The input starts at row 1.
+    fn error(&self, norm: Option<&Norm>, rng: &mut Rng, bind: impl Fn(&Rows, Finish, &Rows) -> Result<Product>) -> Result<f32> {
+        let (context, tokens, rows) = (&self.program.context, self.tokens, self.part.rows.len());
+        let inputs: Vec<_> = (0..=tokens).map(|_| input(self.linear.weight.columns(), norm, rng)).collect();
+        let (x, y) = (upload(context, &inputs.concat(), inputs[0].len())?, self.products(&inputs[1..], norm));
+        let before = random(y.len(), rng);
         let factors = upload(context, &before, rows)?;
         let gelu = |y: f32| 0.5 * y * (1.0 + ((2.0 / std::f32::consts::PI).sqrt() * (y + 0.044715 * y.powi(3))).tanh());
         let each =
@@ -85,7 +89,7 @@ impl Case<'_> {
         ];
         cases.into_iter().try_fold(0.0, |worst: f32, (finish, want)| {
             let out = upload(context, &before[..want.len()], want.len() / tokens)?;
-            bind(finish, &out)?.launch(&(1..1 + tokens), 0)?;
+            bind(&x, finish, &out)?.launch(&(1..1 + tokens), 0)?;
             Ok(worst.max(rows_error(&out, &want)?))
         })
     }
