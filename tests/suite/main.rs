@@ -8,6 +8,8 @@ mod families;
 mod generation;
 mod image;
 mod library;
+mod opencl;
+mod opencl_faults;
 mod placement;
 mod reuse;
 mod support;

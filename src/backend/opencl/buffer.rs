@@ -25,6 +25,11 @@ pub struct Buffer {
 impl Buffer {
     /// Leaves the contents undefined, and the pages untouched.
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Buffer> {
+        // On a CPU a mapping is free. Without one, Oclgrind judges a buffer by the last that had its address.
+        if context.info.is_cpu { Buffer::filled(context, bytes, |_| ()) } else { Buffer::allocate(context, bytes) }
+    }
+
+    fn allocate(context: &Arc<Context>, bytes: usize) -> Result<Buffer> {
         let (info, mib) = (&context.info, |bytes: usize| bytes.div_ceil(1 << 20));
         let cap = info.largest_buffer;
         ensure!(bytes <= cap, "{} MiB are over the {} MiB that {} allows a buffer", mib(bytes), mib(cap), info.name);
@@ -37,9 +42,9 @@ impl Buffer {
         Ok(Buffer { context: context.clone(), memory: Arc::new(memory), bytes })
     }
 
-    /// A buffer of which `fill` writes every byte, in place.
+    /// A buffer that `fill` writes in place. It must not read.
     pub fn filled(context: &Arc<Context>, bytes: usize, fill: impl FnOnce(&mut [u8])) -> Result<Buffer> {
-        let buffer = Buffer::new(context, bytes)?;
+        let buffer = Buffer::allocate(context, bytes)?;
         let (queue, memory, mut mapped) = (context.queue.raw, buffer.memory.raw, null_mut());
         if bytes > 0 {
             // SAFETY: the blocking call maps `bytes` bytes, which nothing else can reach until they are unmapped.
@@ -115,7 +120,7 @@ impl<'host> Transfers<'host> {
         // Also after a failure: the copies that were queued still hold the host's memory.
         let finished = context.finish();
         outcome?;
-        finished.with_context(|| format!("{} failed while running its queue (clFinish)", context.info.name))
+        finished.context("the OpenCL kernels that were queued did not finish (clFinish)")
     }
 
     /// `at` counts values of `T`.
@@ -145,14 +150,10 @@ impl<'host> Transfers<'host> {
         queued(event, "read")
     }
 
-    /// Writes whole rows, from row 0 on.
-    pub fn write_rows(&self, rows: &Rows, values: &'host [f32]) -> Result<()> {
-        let mut pieces = values.chunks(rows.contiguous()).enumerate();
-        pieces.try_for_each(|(row, values)| self.write(&rows.buffer, row * rows.stride(), values))
-    }
-
+    /// Reads whole rows, from row 0 on.
     pub fn read_rows(&self, rows: &Rows, values: &'host mut [f32]) -> Result<()> {
-        let mut pieces = values.chunks_mut(rows.contiguous()).enumerate();
+        let contiguous = if rows.stride() == rows.width { usize::MAX } else { rows.width };
+        let mut pieces = values.chunks_mut(contiguous).enumerate();
         pieces.try_for_each(|(row, values)| self.read(&rows.buffer, row * rows.stride(), values))
     }
 }
@@ -181,8 +182,11 @@ impl Rows {
         self.width.next_multiple_of(UNIT)
     }
 
-    /// How many of the host's values one transfer can move.
-    fn contiguous(&self) -> usize {
-        if self.stride() == self.width { usize::MAX } else { self.width }
+    /// Appends `values`, which are whole rows of `width`, with their padding.
+    pub fn pad(values: &[f32], width: usize, padded: &mut Vec<f32>) {
+        for row in values.chunks(width) {
+            padded.extend_from_slice(row);
+            padded.extend_from_slice(&[0.0; UNIT][..width.next_multiple_of(UNIT) - width]);
+        }
     }
 }

@@ -81,17 +81,18 @@ impl Device {
         variants.extend((operation.optional & self.allowed).each());
         variants.extend(Some(operation.optional & self.tuning.variant).filter(|tuned| !variants.contains(tuned)));
         let verdict = |variant: Variant| {
-            let outcome = self
-                .fitted(operation, variant)
-                .and_then(|program| measure(operation, &program, 1)?.map_err(|why| anyhow!(why)));
-            let outcome = outcome.map_err(|why| format!("{why:#}"));
+            let outcome = self.fitted(operation, variant).and_then(|program| match program.error.get() {
+                Some(&just_measured) => Ok(Ok(just_measured)),
+                None => operation.measure(&program, 0),
+            });
+            let outcome = outcome.unwrap_or_else(|why| Err(format!("{why:#}")));
             Verdict { backend: "opencl".into(), kernel: operation.name(), variant: variant.to_string(), outcome }
         };
         variants.into_iter().map(verdict).collect()
     }
 
     /// The program with the largest group that the device and the kernel allow.
-    pub(super) fn fitted(&self, operation: &Operation, variant: Variant) -> Result<Arc<Program>> {
+    fn fitted(&self, operation: &Operation, variant: Variant) -> Result<Arc<Program>> {
         let info = &self.context.info;
         for group in (0..=operation.group.ilog2()).rev().map(|power| 1 << power) {
             if group <= info.largest_group
@@ -140,16 +141,8 @@ impl Device {
             entry.write(&Record::TooLarge);
             return Ok(None);
         }
-        measure(operation, &program, 0)?.map_err(condemn)?;
+        operation.measure(&program, 0)?.map_err(condemn)?;
         entry.write(&Record::Passed(program.binary().unwrap_or_default()));
         Ok(Some(program))
     }
-}
-
-/// Runs the operation's check. The inner error means wrong numbers; the outer, that it could not run.
-pub(super) fn measure(operation: &Operation, program: &Arc<Program>, seed: u64) -> Result<Result<f32, String>> {
-    let error = (operation.check)(program, &mut fastrand::Rng::with_seed(seed))?;
-    // The baseline's limit leaves room for rounding to the f16 of the cache.
-    let limit = if program.variant.fp16 { 2e-2 } else { 2e-3 };
-    Ok(if error <= limit { Ok(error) } else { Err(format!("it gives wrong numbers (relative error {error:.1e})")) })
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result, anyhow};
 use opencl3::error_codes::{CL_BUILD_PROGRAM_FAILURE, ClError};
@@ -59,6 +59,15 @@ impl Operation {
         format!("{} {}", self.kernel, self.subject).trim_end().into()
     }
 
+    /// Runs the check. The inner error means wrong numbers; the outer, that it could not run.
+    pub fn measure(&self, program: &Arc<Program>, seed: u64) -> Result<Result<f32, String>> {
+        let error = (self.check)(program, &mut fastrand::Rng::with_seed(seed))?;
+        program.error.get_or_init(|| error);
+        // The lower limit leaves room for rounding to the f16 of the cache.
+        let limit = if program.variant.fp16 { 2e-2 } else { 2e-3 };
+        Ok(if error <= limit { Ok(error) } else { Err(format!("it gives wrong numbers (relative error {error:.1e})")) })
+    }
+
     /// What the compiler is told.
     pub fn options(&self, info: &Info, variant: Variant, group: usize) -> String {
         let khr_dot = variant.integer_dot && info.has("cl_khr_integer_dot_product");
@@ -84,6 +93,8 @@ pub struct Program {
     pub name: String,
     pub group: usize,
     pub variant: Variant,
+    /// Set once this process has checked it.
+    pub error: OnceLock<f32>,
     kernel: CString,
     defines: Vec<(&'static str, usize)>,
     handle: Handle,
@@ -116,7 +127,7 @@ impl Program {
         })?;
         let (name, kernel, defines) =
             (operation.name(), CString::new(operation.kernel)?, (operation.shape)(group).defines);
-        Ok(Program { name, group, variant, kernel, defines, handle, context: context.clone() })
+        Ok(Program { name, group, variant, error: OnceLock::new(), kernel, defines, handle, context: context.clone() })
     }
 
     /// Whether `error` is the compiler's verdict on the source, rather than a passing shortage.

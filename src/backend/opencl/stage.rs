@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use super::buffer::{Buffer, Transfers};
+use super::buffer::{Buffer, Rows, Transfers};
 use super::context::Context;
 use super::device::Device;
 use super::ops::Pass;
@@ -18,6 +18,8 @@ pub struct GpuStage {
     span: Span,
     /// A copy of each buffer of recurrent state, once one has been saved.
     snapshot: Vec<Buffer>,
+    /// A batch's hidden state and per-layer inputs on their way to the device, with their rows padded.
+    inputs: [Vec<f32>; 2],
     context: Arc<Context>,
 }
 
@@ -26,7 +28,7 @@ impl GpuStage {
         ensure!(!span.embeds, "embeddings are looked up on the CPU");
         let plan = Plan::new(device, model, &span)?;
         device.context.finish().with_context(|| format!("cannot upload the weights to {}", device.describe()))?;
-        Ok(GpuStage { plan, span, snapshot: Vec::new(), context: device.context.clone() })
+        Ok(GpuStage { plan, span, snapshot: Vec::new(), inputs: Default::default(), context: device.context.clone() })
     }
 
     /// What the user should know: the variants that gave way to their baseline.
@@ -45,21 +47,22 @@ impl GpuStage {
 impl Stage for GpuStage {
     fn forward(&mut self, batch: &mut Batch) -> Result<()> {
         let (plan, tokens) = (&mut self.plan, batch.ids.len());
-        let (width, input_width) = (plan.hidden.width, plan.per_layer.as_ref().map_or(0, |rows| rows.width));
+        let (width, inputs) = (plan.hidden.width, [Some(&plan.hidden), plan.per_layer.as_ref()].into_iter().flatten());
+        for ((rows, values), padded) in inputs.clone().zip([&*batch.hidden, &*batch.per_layer]).zip(&mut self.inputs) {
+            padded.clear();
+            Rows::pad(&values[..tokens * rows.width], rows.width, padded);
+        }
         let (mut logits, mut ids): (&mut [f32], &mut [u32]) = match &mut batch.result {
             Output::Logits(logits) => (logits, &mut []),
             Output::Greedy(ids) => (&mut [], ids),
         };
-        let (hidden, per_layer) = (&mut batch.hidden[..tokens * width], &*batch.per_layer);
+        let hidden = &mut batch.hidden[..tokens * width];
         let (position, first_output) = (batch.position, tokens - batch.outputs);
         Transfers::run(&self.context, |transfers| {
             for (start, hidden) in (0..tokens).step_by(plan.chunk).zip(hidden.chunks_mut(plan.chunk * width)) {
                 let (position, count) = (position + start, hidden.len() / width);
-                // SAFETY: the second view is used only by the copy below. The queue is in order, so that
-                // copy has ended before the one back into `hidden` starts.
-                transfers.write_rows(&plan.hidden, unsafe { &*std::ptr::from_ref(hidden) })?;
-                if let Some(rows) = &plan.per_layer {
-                    transfers.write_rows(rows, &per_layer[start * input_width..][..count * input_width])?;
+                for (rows, padded) in inputs.clone().zip(&self.inputs) {
+                    transfers.write(&rows.buffer, 0, &padded[start * rows.stride()..][..count * rows.stride()])?;
                 }
                 let outputs = first_output.saturating_sub(start).min(count)..count;
                 for (index, step) in plan.steps.iter_mut().enumerate() {
@@ -85,6 +88,10 @@ impl Stage for GpuStage {
                 }
             }
             Ok(())
+        })
+        .with_context(|| {
+            let (work, device) = (if tokens == 1 { "decoding" } else { "prefill" }, &self.context.info.name);
+            format!("{work} failed at position {position} on {device}")
         })
     }
 

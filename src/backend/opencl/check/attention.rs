@@ -182,11 +182,14 @@ impl Case<'_> {
         &self.cached[which][(positions.start - self.oldest) * width..][..positions.len() * width]
     }
 
-    /// Puts the positions before `end` into the device's cache.
+    /// Puts the positions before `end` into the device's cache, and NaN into the slots that must not be read.
     fn fill_cache(&self, end: usize) -> Result<()> {
+        let (width, capacity) = (KV_HEADS * self.attention.head_size, self.cache.capacity);
         [&self.cache.keys, &self.cache.values].into_iter().enumerate().try_for_each(|(which, buffer)| {
-            let halves: Vec<_> = self.cached(which, self.oldest..end).iter().copied().map(f16::from_f32).collect();
-            self.cache.write(&self.program.context, buffer, self.oldest, &halves)
+            let mut slots: Vec<_> = self.cached(which, self.oldest..end).iter().copied().map(f16::from_f32).collect();
+            slots.resize(capacity * width, f16::NAN);
+            slots.rotate_right(self.oldest % capacity * width);
+            self.cache.write(&self.program.context, buffer, 0, &slots)
         })
     }
 

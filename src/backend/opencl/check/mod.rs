@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use fastrand::Rng;
 
-use super::buffer::{Rows, Transfers};
+use super::buffer::{Buffer, Rows};
 use super::context::Context;
 use super::device::Device;
 use super::ops;
@@ -63,17 +63,19 @@ fn unused_linear() -> Linear {
     Matrix::random(Type::F32, 1, 1, &mut Rng::with_seed(0)).into()
 }
 
+fn padded(values: &[f32], width: usize) -> Vec<f32> {
+    let mut padded = Vec::new();
+    Rows::pad(values, width, &mut padded);
+    padded
+}
+
 fn upload(context: &Arc<Context>, values: &[f32], width: usize) -> Result<Rows> {
-    let rows = Rows::new(context, values.len() / width, width)?;
-    Transfers::run(context, |transfers| transfers.write_rows(&rows, values))?;
-    Ok(rows)
+    Ok(Rows { buffer: Buffer::of(context, &padded(values, width))?, width })
 }
 
 /// The error of `rows`, whose padding must still be zero.
 fn rows_error(rows: &Rows, want: &[f32]) -> Result<f32> {
-    let padding = vec![0.0; rows.stride() - rows.width];
-    let want: Vec<_> = want.chunks(rows.width).flat_map(|row| [row, &padding]).collect();
-    Ok(relative_error(&rows.buffer.read()?, &want.concat()))
+    Ok(relative_error(&rows.buffer.read()?, &padded(want, rows.width)))
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -90,4 +92,31 @@ fn normed(norm: Option<&Norm>, x: &[f32]) -> Vec<f32> {
     let x: Vec<_> = x.iter().map(|value| value - mean).collect();
     let deviation = (dot(&x, &x) / x.len() as f32 + norm.epsilon).sqrt();
     (0..x.len()).map(|i| x[i] / deviation * norm.weight[i] + norm.bias.as_ref().map_or(0.0, |bias| bias[i])).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Options;
+    use super::super::program::Program;
+    use super::super::tuning::Variant;
+    use super::*;
+
+    #[test]
+    fn every_kernel_is_right_on_random_shapes() {
+        let device = Device::open(&Options::default()).unwrap();
+        for operation in operations(&device.tuning) {
+            let program = Program::build(&device.context, &operation, Variant::BASELINE, operation.group, None);
+            let program = Arc::new(program.unwrap());
+            for seed in 1..12 {
+                let verdict = operation.measure(&program, seed).unwrap();
+                assert!(verdict.is_ok(), "{} with seed {seed}: {verdict:?}", operation.name());
+            }
+        }
+    }
+
+    #[test]
+    fn a_result_that_is_not_a_number_is_as_wrong_as_can_be() {
+        assert_eq!(relative_error(&[1.0, 3.0], &[1.0, 4.0]), 0.25);
+        assert_eq!(relative_error(&[f32::NAN, 4.0], &[1.0, 4.0]), f32::INFINITY);
+    }
 }

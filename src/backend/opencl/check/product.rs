@@ -16,18 +16,20 @@ use crate::quant::Type;
 
 pub fn matvec(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
     let chunk = program.group / program.define("LANES") * program.define("DEPTH") * UNIT;
-    let case = Case::new(kind, program, chunk, 2, rng)?;
-    let norm = random_norm(case.linear.weight.columns(), false, rng);
-    let (part, uploaded) = (&case.part, upload_norm(&program.context, &norm)?);
-    let plain = case.error(None, rng, |x, finish, out| Product::matvec(program, part, x, None, finish, out))?;
-    let bind = |x: &Rows, finish: Finish, out: &Rows| Product::matvec(program, part, x, Some(&uploaded), finish, out);
-    Ok(plain.max(case.error(Some(&norm), rng, bind)?))
+    let [large, small] = Case::pair(kind, program, chunk, 2, rng)?;
+    let norm = random_norm(large.linear.weight.columns(), false, rng);
+    let uploaded = upload_norm(&program.context, &norm)?;
+    let normed =
+        |x: &Rows, finish: Finish, out: &Rows| Product::matvec(program, &large.part, x, Some(&uploaded), finish, out);
+    let plain = |x: &Rows, finish: Finish, out: &Rows| Product::matvec(program, &small.part, x, None, finish, out);
+    Ok(large.error(Some(&norm), rng, normed)?.max(small.error(None, rng, plain)?))
 }
 
 pub fn gemm(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
     let tokens = program.define("TILE_TOKENS") + rng.usize(1..8);
-    let case = Case::new(kind, program, UNIT, tokens, rng)?;
-    case.error(None, rng, |x, finish, out| Product::gemm(program, &case.part, x, finish, out))
+    Case::pair(kind, program, UNIT, tokens, rng)?.iter().try_fold(0.0, |worst: f32, case| {
+        Ok(worst.max(case.error(None, rng, |x, finish, out| Product::gemm(program, &case.part, x, finish, out))?))
+    })
 }
 
 /// A row that loses nothing when, after the norm's weights, each run of sixteen is rounded to 8 bits.
@@ -48,28 +50,46 @@ struct Case<'a> {
     linear: Linear,
     part: Part,
     tokens: usize,
+    /// How many of the ways of finishing to try.
+    finishes: usize,
 }
 
 impl Case<'_> {
-    /// A matrix of an odd number of rows, a little over one tile, and of more than `columns` columns.
-    fn new<'a>(kind: Type, program: &'a Program, columns: usize, tokens: usize, rng: &mut Rng) -> Result<Case<'a>> {
-        let rows = (program.define("TILE_ROWS").max(32) + rng.usize(..8)) | 1;
-        let columns = (columns.max(kind.block_len()) + rng.usize(1..64)).next_multiple_of(kind.block_len());
-        let linear = Linear { weight: Matrix::random(kind, rows, columns, rng), bias: Some(random(rows, rng)) };
-        let part = weights::upload(&program.context, &[&linear], Order::Stacked, usize::MAX)?.remove(0);
-        Ok(Case { program, linear, part, tokens })
+    /// A case of a little over one tile and `columns` columns, and a small one for every way of finishing.
+    fn pair<'a>(
+        kind: Type,
+        program: &'a Program,
+        columns: usize,
+        tokens: usize,
+        rng: &mut Rng,
+    ) -> Result<[Case<'a>; 2]> {
+        let mut case = |rows: usize, columns: usize, tokens, finishes| -> Result<Case> {
+            let (rows, columns) =
+                ((rows + rng.usize(..8)) | 1, (columns + rng.usize(1..64)).next_multiple_of(kind.block_len()));
+            let linear = Linear { weight: Matrix::random(kind, rows, columns, rng), bias: Some(random(rows, rng)) };
+            let part = weights::upload(&program.context, &[&linear], Order::Stacked, usize::MAX)?.remove(0);
+            Ok(Case { program, linear, part, tokens, finishes })
+        };
+        let rows = program.define("TILE_ROWS").max(32);
+        Ok([case(rows, columns.max(kind.block_len()), tokens, 1)?, case(8, 0, tokens / 2, usize::MAX)?])
     }
 
     fn products(&self, inputs: &[Vec<f32>], norm: Option<&Norm>) -> Vec<f32> {
         let (matrix, bias) = (&self.linear.weight, self.linear.bias.iter().flatten());
         let mut weights = vec![0.0; matrix.rows() * matrix.columns()];
         matrix.kind().decode(matrix.data(), &mut weights);
-        let product = |x: Vec<f32>| weights.chunks(x.len()).zip(bias.clone()).map(move |(row, bias)| dot(row, &x) + bias);
+        let product =
+            |x: Vec<f32>| weights.chunks(x.len()).zip(bias.clone()).map(move |(row, bias)| dot(row, &x) + bias);
         inputs.iter().map(|x| normed(norm, x)).flat_map(product).collect()
     }
 
     /// The worst error of what `bind` makes, over the ways of finishing. The input starts at row 1.
-    fn error(&self, norm: Option<&Norm>, rng: &mut Rng, bind: impl Fn(&Rows, Finish, &Rows) -> Result<Product>) -> Result<f32> {
+    fn error(
+        &self,
+        norm: Option<&Norm>,
+        rng: &mut Rng,
+        bind: impl Fn(&Rows, Finish, &Rows) -> Result<Product>,
+    ) -> Result<f32> {
         let (context, tokens, rows) = (&self.program.context, self.tokens, self.part.rows.len());
         let inputs: Vec<_> = (0..=tokens).map(|_| input(self.linear.weight.columns(), norm, rng)).collect();
         let (x, y) = (upload(context, &inputs.concat(), inputs[0].len())?, self.products(&inputs[1..], norm));
@@ -87,7 +107,7 @@ impl Case<'_> {
             (Finish::Activate(Activation::Gelu, Some((&factors, 0))), each(&|y, factor| gelu(y) * factor)),
             (Finish::Gate(Activation::Silu), gated.collect()),
         ];
-        cases.into_iter().try_fold(0.0, |worst: f32, (finish, want)| {
+        cases.into_iter().take(self.finishes).try_fold(0.0, |worst: f32, (finish, want)| {
             let out = upload(context, &before[..want.len()], want.len() / tokens)?;
             bind(&x, finish, &out)?.launch(&(1..1 + tokens), 0)?;
             Ok(worst.max(rows_error(&out, &want)?))

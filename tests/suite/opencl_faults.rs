@@ -1,0 +1,220 @@
+//! What pudu does about drivers that go wrong, played by `tests/fault_driver.c` in front of PoCL.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use crate::support::{Case, Run, Scratch, command, generation, signal};
+
+const MODEL: &str = "type/q4_0";
+/// Makes image reads the tuned variant of the matrix kernels.
+const ADRENO: (&str, &str) = ("NAME", "QUALCOMM Adreno(TM) 640");
+
+type Variables<'a> = &'a [(&'a str, &'a str)];
+
+/// The library, with a cache of its own and a record of the calls to it.
+struct Driver(Scratch);
+
+impl Driver {
+    fn new() -> Driver {
+        let driver = Driver(Scratch::new());
+        driver.compile("libOpenCL.so", include_str!("../fault_driver.c"), &["-l:libOpenCL.so.1"]);
+        driver
+    }
+
+    fn compile(&self, name: &str, source: &str, libraries: &[&str]) -> String {
+        let (source, out) = (self.0.file("source.c", source), self.0.path(name));
+        let flags =
+            ["-shared", "-fPIC", "-Wall", "-Werror", &source, "-o", &out, "-L", &self.0.path(""), "-Wl,--no-as-needed"];
+        Run::of(Command::new("cc").args(flags).args(libraries)).ok();
+        out
+    }
+
+    fn with_variables<T>(&self, variables: Variables, work: impl FnOnce(&[&str], Variables) -> T) -> T {
+        let (library, cache, calls) = (self.0.path("libOpenCL.so"), self.0.path("cache"), self.0.file("calls", ""));
+        work(
+            &["-ngl", "99", "--opencl-lib", &library],
+            &[&[("PUDU_CACHE", &*cache), ("CALLS", &calls)], variables].concat(),
+        )
+    }
+
+    /// Holds a model's logits against llama.cpp's.
+    #[track_caller]
+    fn is_right(&self, model: &str, variables: Variables) -> Run {
+        self.with_variables(variables, |flags, variables| Case::named(model).check(flags, variables).0)
+    }
+
+    /// Generates greedily, one token a pass.
+    fn generation(&self, model: &str, flags: &[&str], variables: Variables) -> Command {
+        let mut command = generation(model, &[&["-p", "a", "--temp", "0", "--no-speculate", "-q"], flags].concat());
+        self.with_variables(variables, |flags, variables| drop(command.args(flags).envs(variables.iter().copied())));
+        command
+    }
+
+    fn generate(&self, variables: Variables) -> Run {
+        Run::of(&mut self.generation(MODEL, &[], variables))
+    }
+
+    fn calls(&self) -> String {
+        fs::read_to_string(self.0.path("calls")).unwrap()
+    }
+
+    fn count(&self, call: &str) -> usize {
+        self.calls().lines().filter(|line| line.starts_with(call)).count()
+    }
+}
+
+#[test]
+fn a_library_without_a_device_is_passed_over_and_its_cause_is_named() {
+    let driver = Driver::new();
+    driver.generate(&[("FAULT", "no-platform")]).fails_with("libOpenCL.so: it has no platform");
+
+    let first_in_line = [("FAULT", "no-platform"), ("LD_LIBRARY_PATH", &driver.0.path(""))];
+    Case::named(MODEL).check(&["-ngl", "99"], &first_in_line);
+    let shown = Run::of(command(["devices"]).envs(first_in_line)).ok().stdout;
+    assert!(shown.contains("libOpenCL.so: it has no platform") && shown.contains("libOpenCL.so.1:\n"), "{shown}");
+
+    let using = |library: &str| Run::of(&mut generation(MODEL, &["-p", "a", "-ngl", "1", "--opencl-lib", library]));
+    let pixel = driver.compile("pixel.so", "void enableOpenCL(void) {} void loadOpenCLPointer(void) {}", &[]);
+    using(&pixel).fails_with("a Pixel's private loader");
+    using(&driver.compile("libvendor.so", "", &[])).fails_with("does not export the OpenCL functions");
+    using(&driver.compile("needy.so", "", &["-lvendor"])).fails_with("libvendor.so: cannot open");
+}
+
+#[test]
+fn a_gpu_is_preferred_and_its_name_stays_text() {
+    let driver = Driver::new();
+    fs::rename(driver.0.path("libOpenCL.so"), driver.0.path("libGLES_mali.so")).unwrap();
+    let variables = [("NAME", "Mali\x1b[2J"), ("LD_LIBRARY_PATH", &driver.0.path(""))];
+    let (run, _) = Case::named(MODEL).check(&["-ngl", "1"], &variables);
+    assert!(run.stderr.contains("on OpenCL: Mali\\u{1b}[2J") && !run.stderr.contains("CPU-type"), "{run:?}");
+}
+
+#[test]
+fn an_adreno_gets_images_low_priority_and_buffers_and_groups_within_its_limits() {
+    let driver = Driver::new();
+    let limits = [("LARGEST_BUFFER", "400000"), ("LOCAL_MEMORY", "8192"), ("KERNEL_GROUP", "32")];
+    let variables = [&[ADRENO, ("EXTENSIONS", "cl_qcom_priority_hint")], &limits[..]].concat();
+    assert!(!driver.is_right(MODEL, &variables).stderr.contains("gave way"));
+    assert_eq!(driver.count("low-priority context"), 1);
+}
+
+#[test]
+fn a_mali_gets_its_integer_dot_product_low_priority_and_flushes() {
+    let driver = Driver::new();
+    let mali =
+        [("NAME", "Mali-G78"), ("EXTENSIONS", "cl_khr_priority_hints cl_arm_integer_dot_product_accumulate_int8")];
+    let wrong = [&mali[..], &[("FAULT", "wrong"), ("FAULT_AT", "-DINTEGER_DOT=2")]].concat();
+    assert!(!Run::of(driver.generation(MODEL, &[], &mali).arg("--json")).ok().stdout.is_empty());
+    assert_eq!((driver.count("low-priority queue"), driver.count("flush")), (1, driver.count("launch") / 24));
+    assert!(!driver.is_right(MODEL, &mali).stderr.contains("gave way"));
+    assert!(Driver::new().is_right(MODEL, &wrong).stderr.contains("(integer dot) gave way"));
+}
+
+#[test]
+fn a_matrix_over_the_cap_is_split_and_a_cache_over_it_is_named() {
+    let (driver, model) = (Driver::new(), "type/f32");
+    let run = |flags: &[&str], cap| Run::of(&mut driver.generation(model, flags, &[("LARGEST_BUFFER", cap)]));
+    let whole = run(&["-b", "8"], "").ok();
+    run(&["-b", "8"], "").ok();
+    let launches = driver.count("launch");
+    assert_eq!(run(&["-b", "8"], "20000").ok().stdout, whole.stdout);
+    assert!(driver.count("launch") > launches);
+    run(&["-b", "8", "-c", "1024"], "20000").fails_with("try a smaller -c");
+}
+
+#[test]
+fn a_variant_that_is_wrong_or_does_not_build_gives_way_for_good() {
+    for (fault, cause) in [("wrong", "it gives wrong numbers"), ("no-build", "it does not build")] {
+        let (driver, variables) = (Driver::new(), [ADRENO, ("FAULT", fault), ("FAULT_AT", "-DIMAGES")]);
+        for builds_anything in [true, false] {
+            let run = driver.is_right(MODEL, &variables);
+            assert!(run.stderr.contains(&format!("gemm Q4_0 (images) gave way to its baseline: {cause}")), "{run:?}");
+            assert_eq!(driver.count("build") > 0, builds_anything);
+        }
+    }
+}
+
+#[test]
+fn a_baseline_that_fails_is_named_and_tried_again_next_time() {
+    let driver = Driver::new();
+    for (fault, cause) in [("wrong", "it gives wrong numbers"), ("no-build", "it does not build")] {
+        let run = driver.generate(&[("FAULT", fault), ("FAULT_AT", "attend_one")]);
+        run.fails_with("the OpenCL kernel attend_one head 16 fails on ");
+        run.fails_with(cause);
+    }
+    driver.is_right(MODEL, &[]);
+}
+
+#[test]
+fn the_run_after_a_crash_of_the_compiler_avoids_it() {
+    let (driver, variables) = (Driver::new(), [ADRENO, ("FAULT", "crash"), ("FAULT_AT", "-DIMAGES")]);
+    for _ in ["matvec", "gemm"] {
+        assert_eq!(driver.generate(&variables).status, None);
+    }
+    assert!(driver.is_right(MODEL, &variables).stderr.contains("the driver crashed while building it"));
+
+    let (driver, variables) = (Driver::new(), [("FAULT", "crash"), ("FAULT_AT", "argmax")]);
+    assert_eq!([(); 2].map(|()| driver.generate(&variables).status), [None; 2]);
+    driver.generate(&variables).fails_with("the driver crashed while building it");
+    driver.generate(&[]).ok();
+}
+
+#[test]
+fn an_interrupted_build_is_not_taken_for_a_crash() {
+    let driver = Driver::new();
+    let mut child = driver.generation(MODEL, &[], &[ADRENO, ("FAULT", "hang")]).spawn().unwrap();
+    while driver.count("build") == 0 {
+        assert!(child.try_wait().unwrap().is_none());
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    signal(child.id(), "INT");
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert!(!driver.is_right(MODEL, &[ADRENO]).stderr.contains("gave way"));
+}
+
+#[test]
+fn running_out_of_memory_or_losing_the_device_is_reported_with_the_operation() {
+    let driver = Driver::new();
+    driver.generate(&[("FAULT", "no-memory"), ("FAULT_AFTER", "5")]).fails_with("CL_MEM_OBJECT_ALLOCATION_FAILURE");
+    driver.generate(&[]).ok();
+    driver.generate(&[("FAULT", "no-memory"), ("FAULT_AFTER", "5")]).fails_with("cannot allocate");
+    let launch = driver.generate(&[("FAULT", "no-launch"), ("FAULT_AT", "attend_one"), ("FAULT_AFTER", "6")]);
+    launch.fails_with("decoding failed at position 3");
+    launch.fails_with("the OpenCL kernel attend_one head 16 did not run: CL_OUT_OF_RESOURCES");
+    driver.generate(&[("FAULT", "lost"), ("FAULT_AFTER", "4")]).fails_with("decoding failed at position 3");
+}
+
+#[test]
+fn a_second_start_builds_nothing_and_a_bad_cache_costs_only_time() {
+    let driver = Driver::new();
+    let expected = driver.generate(&[]).ok().stdout;
+    let (builds, rerun) = (driver.count("build"), |variables: Variables| {
+        assert_eq!(driver.generate(variables).ok().stdout, expected);
+        driver.count("build")
+    });
+    assert!(builds > 0);
+    assert_eq!(rerun(&[]), 0);
+    for entry in fs::read_dir(driver.0.path("cache/opencl")).unwrap() {
+        let path = entry.unwrap().path();
+        let mut bytes = fs::read(&path).unwrap();
+        bytes.truncate(bytes.len() / 2);
+        fs::write(path, [&bytes[..], &[7; 64]].concat()).unwrap();
+    }
+    assert_eq!([rerun(&[]), rerun(&[])], [builds, 0]);
+    assert_eq!(rerun(&[("PUDU_CACHE", "/proc/no-cache")]), builds);
+}
+
+#[test]
+fn a_token_takes_at_most_eight_launches_a_layer_and_one_wait() {
+    let driver = Driver::new();
+    // Long enough for the cache to be split.
+    let prompt = "!".repeat(270);
+    for (model, layers) in [("arch/llama", 2), ("arch/qwen3", 2), ("arch/gemma3", 7)] {
+        Run::of(&mut driver.generation(model, &["-p", &prompt, "-c", "512", "-n", "4"], &[])).ok();
+        let calls = driver.calls();
+        let token = calls.rsplit("wait").nth(1).unwrap();
+        assert!(token.contains("attend_merge") && token.contains("argmax") && !token.contains("buffer"), "{token}");
+        assert!((4 * layers..=8 * layers + 2).contains(&token.matches("launch").count()), "{model}: {token}");
+    }
+}
