@@ -47,7 +47,9 @@ impl Driver {
     /// Generates greedily, one token a pass.
     fn generation(&self, model: &str, flags: &[&str], variables: Variables) -> Command {
         let mut command = generation(model, &[&["-p", "a", "--temp", "0", "--no-speculate", "-q"], flags].concat());
-        self.with_variables(variables, |flags, variables| drop(command.args(flags).envs(variables.iter().copied())));
+        self.with_variables(variables, |flags, variables| {
+            command.args(flags).envs(variables.iter().copied());
+        });
         command
     }
 
@@ -69,7 +71,10 @@ fn a_library_without_a_device_is_passed_over_and_its_cause_is_named() {
     let driver = Driver::new();
     driver.generate(&[("FAULT", "no-platform")]).fails_with("libOpenCL.so: it has no platform");
 
-    let first_in_line = [("FAULT", "no-platform"), ("LD_LIBRARY_PATH", &driver.0.path(""))];
+    // It also claims the name of the loader that has the device.
+    let empty = "int clGetPlatformIDs(void) { return -1001; }";
+    driver.compile("libOpenCL.so", empty, &["-Wl,-soname,libOpenCL.so.1"]);
+    let first_in_line = [("LD_LIBRARY_PATH", &*driver.0.path(""))];
     Case::named(MODEL).check(&["-ngl", "99"], &first_in_line);
     let shown = Run::of(command(["devices"]).envs(first_in_line)).ok().stdout;
     assert!(shown.contains("libOpenCL.so: it has no platform") && shown.contains("libOpenCL.so.1:\n"), "{shown}");

@@ -2,11 +2,13 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use anyhow::{Result, bail, ensure};
 use cl3::OpenClRuntime;
+use libloading::Library;
 use opencl3::device::CL_DEVICE_TYPE_ALL;
 use opencl3::error_codes::error_text;
 use opencl3::types::cl_device_id;
@@ -89,17 +91,25 @@ pub fn bind(library: &str) -> Result<()> {
 fn attempts(options: &Options) -> impl Iterator<Item = (String, Result<Vec<Found>, String>)> {
     let libraries = match &options.library {
         Some(path) => vec![path.display().to_string()],
-        None => LIBRARIES.iter().map(|name| name.to_string()).collect(),
+        None => {
+            // A loader that is opened by its plain name answers to the versioned one from then on, and
+            // would hide another loader that has that name. So the versioned one is loaded first.
+            let _ = load("libOpenCL.so.1");
+            LIBRARIES.iter().map(|name| name.to_string()).collect()
+        }
     };
     libraries.into_iter().map(|library| (library.clone(), probe(&library)))
 }
 
-fn probe(library: &str) -> Result<Vec<Found>, String> {
+/// Drivers start threads and register exit handlers, so none is ever unloaded.
+fn load(library: &str) -> Result<ManuallyDrop<Library>, String> {
     // SAFETY: running a driver's initialisers is the purpose of the search.
-    let opened = unsafe { libloading::Library::new(library) }.map_err(|error| why_not_opened(library, &error))?;
-    // Drivers start threads and register exit handlers, so none is ever unloaded.
-    let opened = std::mem::ManuallyDrop::new(opened);
-    // SAFETY: as above. Every function of the table is optional.
+    unsafe { Library::new(library) }.map(ManuallyDrop::new).map_err(|error| why_not_opened(library, &error))
+}
+
+fn probe(library: &str) -> Result<Vec<Found>, String> {
+    let opened = load(library)?;
+    // SAFETY: the library is loaded already, and every function of the table is optional.
     let driver = unsafe { OpenClRuntime::load(library) }.map_err(|error| error.to_string())?;
     let platforms = match list(|room, to, count| driver.clGetPlatformIDs(room, to, count)) {
         Some(Ok(platforms)) if !platforms.is_empty() => platforms,
