@@ -37,6 +37,7 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
     let bytes = input::bytes(Some(path).filter(|&path| path != "-"))?;
     // Not `decode_file`, since bad bytes spoil only their own line.
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!text.trim().is_empty(), "{} has no prompts", path.display());
     let decoded = |line: &str| {
         let valid = !malformed || !line.contains(char::REPLACEMENT_CHARACTER);
         ensure!(valid, "{}: not valid {} text", path.display(), encoding.name());

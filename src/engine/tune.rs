@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::bench::{Bench, Spread};
 use super::plan::{GpuPlan, Plan};
@@ -15,8 +15,8 @@ use crate::system;
 /// Plans are ranked by their time for a prompt and an answer of these lengths.
 pub const PROMPT_TOKENS: usize = 256;
 pub const ANSWER_TOKENS: usize = 128;
-/// The time to spend on the CPU, and again on the GPU.
-const BUDGET: Duration = Duration::from_secs(30);
+/// The CPU gets up to half of it, and the GPU the rest.
+const BUDGET: Duration = Duration::from_secs(60);
 
 /// Tokens a second.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ impl Speed {
 pub fn tune(weights: &Weights, settings: &Settings, report: &mut Report) -> Result<Plan> {
     let mut base = Layout::on_cpu(&weights.model, settings)?;
     base.fit(&weights.model, settings.context.is_none(), available())?;
-    let mut tuner = Tuner { weights, settings, base, report };
+    let mut tuner = Tuner { weights, settings, base, report, deadline: Instant::now() + BUDGET };
     let on_cpu = tuner.choose_threads()?;
     let mut on_gpu = Vec::new();
     if settings.gpu_layers != Some(0) {
@@ -57,6 +57,7 @@ struct Tuner<'a, 'r> {
     /// Everything on the CPU.
     base: Layout,
     report: &'a mut Report<'r>,
+    deadline: Instant,
 }
 
 impl Tuner<'_, '_> {
@@ -74,7 +75,7 @@ impl Tuner<'_, '_> {
         for &count in &counts {
             let mut layout = self.base.clone();
             layout.threads = Threads { prefill: count, decode: count };
-            let speed = self.measure(layout, BUDGET / counts.len() as u32)?;
+            let speed = self.measure(layout, BUDGET / 2 / counts.len() as u32)?;
             (self.report)(&format!("CPU, -t {count}"), Ok(&speed))?;
             if speed.prefill > best.prefill {
                 (best.prefill, self.base.threads.prefill) = (speed.prefill, count);
@@ -101,13 +102,12 @@ impl Tuner<'_, '_> {
             library: library.clone(),
         };
         let tunings = device.tunings();
-        let (start, slice) = (Instant::now(), BUDGET / (tunings.len() as u32 + 1));
+        let slice = BUDGET / 2 / (tunings.len() as u32 + 1);
         let mut found = Vec::new();
-        // Building kernels and uploading weights take time that no slice bounds.
-        for tuning in tunings.iter().take_while(|_| start.elapsed() < BUDGET) {
+        for tuning in &tunings {
             found.extend(self.try_plan(plan(layers, tuning), slice)?);
         }
-        if self.settings.gpu_layers.is_none() && start.elapsed() < BUDGET {
+        if self.settings.gpu_layers.is_none() {
             let best = fastest(found.clone()).map(|(best, _)| best.tuning).or(tunings.first().cloned());
             if let Some(tuning) = best {
                 found.extend(self.try_plan(plan(all / 2, &tuning), slice)?);
@@ -124,7 +124,11 @@ impl Tuner<'_, '_> {
     }
 
     fn try_plan(&mut self, plan: GpuPlan, slice: Duration) -> Result<Option<(GpuPlan, Speed)>> {
-        let outcome = self.layout_for(&plan).and_then(|layout| self.measure(layout, slice));
+        // Building kernels and uploading weights take time that no slice bounds.
+        let outcome = match self.layout_for(&plan) {
+            Ok(_) if Instant::now() > self.deadline => Err(anyhow!("out of time; a second run has the kernels built")),
+            layout => layout.and_then(|layout| self.measure(layout, slice)),
+        };
         self.record(plan, outcome)
     }
 

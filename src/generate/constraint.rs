@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
@@ -72,8 +72,8 @@ impl Guide {
     pub fn choose(&mut self, logits: &mut [f32], mut choose: impl FnMut(&[f32]) -> Result<u32>) -> Result<u32> {
         let mut id = choose(logits)?;
         if self.0.validate_tokens(&[id]).map_err(first_line)? == 0 {
-            let allowed = self.0.compute_mask_or_eos().map_err(first_line)?;
-            ensure!(!allowed.is_zero(), "the constraint allows no token of this model here");
+            let allowed =
+                self.0.compute_mask_or_eos().map_err(first_line).context("the constraint leads to a dead end")?;
             for (logit, _) in logits.iter_mut().zip(0..).filter(|&(_, id)| !allowed.is_allowed(id)) {
                 *logit = f32::NEG_INFINITY;
             }
@@ -118,7 +118,7 @@ mod tests {
                 &["1+(2+3)"],
                 &["1+"],
             ),
-            (r#"root ::= "ab"{2} "c"{1,} "d"{0,2} "e"? "f"+?"#, &["ababc", "ababccddeff"], &["abc", "ababcddd"]),
+            (r#"root ::= "ab"{2} "c"{1,} "d"{0,2} "e"? "f"+? "g"{0}"#, &["ababc", "ababccddeff"], &["abc", "ababcddd"]),
             (r#"root ::= [^"\\\x00-\x1F/] [+-] [\]\[^] ."#, &["é-]\n", "a+^雲"], &["\"+]a", "/+]a", "a,]a"]),
             (r#"root ::= "\u96f2/\"\n" [ぁ-ゟ] [\U0001F600-\U0001F64F]"#, &["雲/\"\nの😀"], &["雲/\"\nノ😀"]),
             ("root ::= \"x\" ws \"\" \"y\"\nws ::= | \" \"", &["xy", "x y"], &["x  y"]),
@@ -147,6 +147,7 @@ mod tests {
             (grammar("root ::= a\na = \"x\""), "the grammar: line 2: expected ::= at \"= \\\"x\\\"\""),
             (grammar("root ::= \"x"), "the grammar: line 1: a string or a character class is not closed"),
             (grammar("root ::= \"x\"{3,2}"), "the grammar: line 1: {3,2} is not a number of repetitions"),
+            (grammar("root ::= [z-a]"), "the grammar: line 1: the range from 'z' to 'a' runs backwards"),
             (grammar("root ::= <think>"), "the grammar: line 1: \"<think>\" is not one token of this model"),
             (grammar(&format!("root ::= {}", "(".repeat(99))), "the grammar: line 1: groups are nested"),
             (Constraint::JsonSchema("[]".into()), "the JSON schema: it is not a JSON object"),

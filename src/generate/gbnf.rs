@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::gguf::quoted;
 
 const DEEPEST: usize = 24;
+const NOTHING: &str = "\"\"";
 
 /// `token` gives the id of a token that the grammar names by its text.
 pub fn to_lark(source: &str, token: &dyn Fn(&str) -> Option<u32>) -> Result<String> {
@@ -78,30 +79,33 @@ impl<'a> Parser<'a> {
             let mut item = self.atom(depth)?;
             self.skip(depth > 0);
             while let Some(repetition) = self.repetition()? {
-                let repeated = item.ends_with(['*', '+', '?', '}']);
-                item = if repeated { format!("({item}){repetition}") } else { item + &repetition };
+                item = match &*repetition {
+                    "{0,0}" => NOTHING.into(),
+                    _ if item.ends_with(['*', '+', '?', '}']) => format!("({item}){repetition}"),
+                    _ => item + &repetition,
+                };
                 self.skip(depth > 0);
             }
             items.push(item);
         }
-        Ok(if items.is_empty() { "\"\"".into() } else { items.join(" ") })
+        Ok(if items.is_empty() { NOTHING.into() } else { items.join(" ") })
     }
 
     fn atom(&mut self, depth: usize) -> Result<String> {
         if self.eat("\"") {
             let mut characters = Vec::new();
             while !self.eat("\"") {
-                characters.push(format!("/{}/", self.character()?));
+                characters.push(format!("/{}/", pattern(self.character()?)));
             }
-            Ok(if characters.is_empty() { "\"\"".into() } else { format!("({})", characters.join(" ")) })
+            Ok(if characters.is_empty() { NOTHING.into() } else { format!("({})", characters.join(" ")) })
         } else if self.eat("[") {
             let mut class = String::from(if self.eat("^") { "^" } else { "" });
             ensure!(!self.rest.starts_with(']'), "a character class is empty");
             while !self.eat("]") {
-                class += &self.character()?;
-                if !self.rest.starts_with("-]") && self.eat("-") {
-                    class += &format!("-{}", self.character()?);
-                }
+                let first = self.character()?;
+                let last = if !self.rest.starts_with("-]") && self.eat("-") { self.character()? } else { first };
+                ensure!(first <= last, "the range from {first:?} to {last:?} runs backwards");
+                class += &format!("{}-{}", pattern(first), pattern(last));
             }
             Ok(format!("/[{class}]/"))
         } else if self.eat("(") {
@@ -145,8 +149,8 @@ impl<'a> Parser<'a> {
         Ok(Some(format!("{{{least},{most}}}")))
     }
 
-    /// One character of a string or class, as a regular expression.
-    fn character(&mut self) -> Result<String> {
+    /// One character of a string or class.
+    fn character(&mut self) -> Result<char> {
         let mut character = self.next()?;
         if character == '\\' {
             character = match self.next()? {
@@ -160,7 +164,7 @@ impl<'a> Parser<'a> {
                 other => bail!("\\{} is not an escape of GBNF", other.escape_default()),
             };
         }
-        Ok(format!("\\x{{{:x}}}", u32::from(character)))
+        Ok(character)
     }
 
     fn code_point(&mut self, digits: usize) -> Result<char> {
@@ -205,4 +209,9 @@ impl<'a> Parser<'a> {
     fn expected(&self, what: &str) -> anyhow::Error {
         anyhow::anyhow!("expected {what} at {}", self.rest.lines().next().map_or("the end".into(), quoted))
     }
+}
+
+/// A regular expression for just this character.
+fn pattern(character: char) -> String {
+    format!("\\x{{{:x}}}", u32::from(character))
 }

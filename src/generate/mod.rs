@@ -131,7 +131,11 @@ impl Session {
     pub(crate) fn encode(&self, request: &Request) -> Result<Vec<u32>> {
         match &request.prompt {
             Prompt::Text(text) => self.tokenizer.encode(text, true),
-            Prompt::Chat(messages) => self.template()?.encode(&self.tokenizer, messages, request.think),
+            Prompt::Chat(messages) => {
+                let ids = self.template()?.encode(&self.tokenizer, messages, request.think)?;
+                ensure!(!ids.is_empty(), "the chat template wrote nothing");
+                Ok(ids)
+            }
         }
     }
 

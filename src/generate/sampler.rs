@@ -81,10 +81,7 @@ impl Urn {
         ensure!(peak > f32::NEG_INFINITY, "no token is left to choose: the logit biases ban all that are allowed");
         let (tempered, plain) = (&mut self.tempered[..logits.len()], &mut self.plain[..logits.len()]);
         weigh(logits, peak, options.temperature.recip().min(f32::MAX), tempered);
-        let nucleus = (options.top_p < 1.0).then(|| {
-            weigh(logits, peak, 1.0, plain);
-            options.top_p * mass(plain, logits, f32::NEG_INFINITY)
-        });
+        let mut nucleus = None;
         let mut floor = peak + options.min_p.ln();
         loop {
             let blocks = || tempered.chunks(BLOCK).zip(logits.chunks(BLOCK));
@@ -95,8 +92,15 @@ impl Urn {
             let kept =
                 weights.iter().zip(candidates).map(|(&weight, &logit)| if logit >= floor { weight } else { 0.0 });
             let index = block * BLOCK + pick(kept, &mut self.rng);
+            if logits[index] == peak || options.top_p >= 1.0 {
+                return Ok(index);
+            }
+            let nucleus = *nucleus.get_or_insert_with(|| {
+                weigh(logits, peak, 1.0, plain);
+                options.top_p * mass(plain, logits, f32::NEG_INFINITY)
+            });
             floor = logits[index].next_up();
-            if logits[index] == peak || nucleus.is_none_or(|nucleus| mass(plain, logits, floor) < nucleus) {
+            if mass(plain, logits, floor) < nucleus {
                 return Ok(index);
             }
         }
