@@ -81,7 +81,8 @@ fn measure(args: &Args, weights: &Weights, settings: &Settings, [depth, prompt, 
         let range = |spread: Spread| [spread.min, spread.max].map(rounded);
         let row = json!({
             "prefill_tps": rounded(prefill_tps.median), "decode_tps": rounded(decode_tps.median),
-            "prefill_range": range(prefill_tps), "decode_range": range(decode_tps), "decode_gb_per_s": rounded(gb_per_s),
+            "prefill_range": range(prefill_tps), "decode_range": range(decode_tps),
+            "decode_gb_per_s": rounded(gb_per_s),
             "prompt_tokens": prompt, "decode_tokens": decode, "depth": depth, "runs": args.runs,
             "threads": placement.threads, "gpu_layers": placement.gpu_layers, "placement": placement,
         });

@@ -105,7 +105,8 @@ struct Ignored {
         "warmup", "no-warmup", "perf", "no-perf", "mmap", "mlock", "no-repack",
     ])]
     single_turn: bool,
-    #[arg(long, hide = true, aliases = ["fa", "color", "co"], num_args = 0..=1, value_parser = ["on", "off", "auto", "0", "1"])]
+    #[arg(long, hide = true, aliases = ["fa", "color", "co"], num_args = 0..=1)]
+    #[arg(value_parser = ["on", "off", "auto", "0", "1"])]
     flash_attn: Option<String>,
     #[arg(long, hide = true, alias = "ub")]
     ubatch_size: Option<usize>,
