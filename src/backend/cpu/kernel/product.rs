@@ -47,7 +47,9 @@ impl<'a> Job<'a> {
     unsafe fn blocks<S: Integers, W: Format>(&self, s: S, row: usize, block: usize) -> InPlace<S> {
         // SAFETY: the caller's promise.
         unsafe {
-            let first = self.weights.as_ptr().add(row * self.stride() + block * W::KIND.block_bytes());
+            let mut first = self.weights.as_ptr().add(row * self.stride() + block * W::KIND.block_bytes());
+            // No instruction. Left to itself the compiler steps a pointer for each row, more than there are registers.
+            std::arch::asm!("/* {} */", inout(reg) first, options(pure, readonly, nostack));
             InPlace::new(s, first, self.stride())
         }
     }
