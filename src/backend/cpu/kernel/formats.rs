@@ -155,11 +155,13 @@ formats! {
     }
 
     Q5_0: Coding::centred(5, 1), |s, b, emit| {
-        emit(0, group(five_bits(s, b, 2), b.half(0), s.splat(0.0)));
+        emit(0, group(five_bits(s, b, b.words(2)[0], 6), b.half(0), s.splat(0.0)));
     }
 
     Q5_1: Coding::with_minimums(5, 1), |s, b, emit| {
-        emit(0, group(five_bits(s, b, 4), b.half(0), b.half(2)));
+        let [floats, high, ..] = b.words(0);
+        let [d, min] = s.halves(floats);
+        emit(0, group(five_bits(s, b, high, 8), d, min));
     }
 
     Q8_0: Coding::centred(8, 1), |s, b, emit| {
@@ -172,7 +174,8 @@ formats! {
     }
 
     IQ4_XS: Coding::centred(8, 1), |s, b, emit| {
-        let (d, [high, low, ..]) = (b.half(0), b.words(0));
+        let [high, low, ..] = b.words(0);
+        let [d, _] = s.halves(high);
         unroll!(g in [0, 1, 2, 3, 4, 5, 6, 7] {
             let scale = s.join((s.shift_right(low, 4 * g), 0, 4), (s.shift_right(high, 16 + 2 * g), 0, 2));
             let scale = scale_byte(s, d, s.add_bytes(scale, s.splat_byte(-32i8 as u8)), 0);
@@ -263,7 +266,10 @@ fn group<S: Integers>(codes: [S::I; 8], scale: S::F, minimum: S::F) -> Unpacked<
 /// `d` times the signed byte `index` of each word. Scaling `d` by a power of two is exact, and saves a shift.
 #[inline(always)]
 fn scale_byte<S: Integers>(s: S, d: S::F, words: S::I, index: usize) -> S::F {
-    let to_top = array!(i in 16 => if i % 4 == 3 { (i - 3 + index) as u8 } else { 0x80 });
+    const TOP: [bool; 4] = [false, false, false, true];
+    let to_top = const {
+        [pick_in_each_word(0, TOP), pick_in_each_word(1, TOP), pick_in_each_word(2, TOP), pick_in_each_word(3, TOP)]
+    }[index];
     s.mul(s.mul(d, s.splat(1.0 / (1 << 24) as f32)), s.to_float(s.shuffle(words, s.splat_bytes(to_top))))
 }
 
@@ -273,15 +279,28 @@ fn span_scales<S: Integers>(s: S, d: S::F, word: S::I, g: usize) -> [S::F; 2] {
     array!(span in 2 => scale_byte(s, d, word, g % 2 * 2 + span))
 }
 
-/// A word of fifth bits at `at`, then nibbles.
+/// The nibbles at `at`, each below its bit of the word `high`.
 #[inline(always)]
-fn five_bits<S: Integers>(s: S, b: impl Blocks<S>, at: usize) -> [S::I; 8] {
-    let (high, low) = (b.words(at)[0], b.nibbles(s, at + 4));
-    array!(j in 8 => {
-        // The product puts one of the four bits at bit 4 of each byte.
-        let spread = s.mul_words(s.and(s.shift_right(high, 4 * j), s.splat_word(15)), s.splat_word(0x0204_0810));
-        s.or(low[j], s.and(spread, s.splat_byte(16)))
-    })
+fn five_bits<S: Integers>(s: S, b: impl Blocks<S>, high: S::I, at: usize) -> [S::I; 8] {
+    let (low, mut codes) = (b.nibbles(s, at), [high; 8]);
+    unroll!(byte in [0, 1, 2, 3] {
+        let bits = s.shuffle(high, s.splat_bytes(const { pick_in_each_word(byte, [true; 4]) }));
+        codes[2 * byte] = s.set_where(low[2 * byte], 16, bits, 0x0804_0201);
+        codes[2 * byte + 1] = s.set_where(low[2 * byte + 1], 16, bits, 0x8040_2010);
+    });
+    codes
+}
+
+/// Indices for `shuffle` that copy each word's byte `index` to the word's `places`, and clear the others.
+const fn pick_in_each_word(index: usize, places: [bool; 4]) -> [u8; 16] {
+    let (mut indices, mut i) = ([0x80; 16], 0);
+    while i < 16 {
+        if places[i % 4] {
+            indices[i] = (i / 4 * 4 + index) as u8;
+        }
+        i += 1;
+    }
+    indices
 }
 
 #[inline(always)]
@@ -301,10 +320,11 @@ struct SixBitScales<S: Integers> {
 impl<S: Integers> SixBitScales<S> {
     #[inline(always)]
     fn new(s: S, b: impl Blocks<S>) -> Self {
-        let [_, scales, minimums, rest] = b.words(0);
+        let [floats, scales, minimums, rest] = b.words(0);
+        let [d, min] = s.halves(floats);
         SixBitScales {
-            d: b.half(0),
-            min: s.mul(b.half(2), s.splat(-1.0)),
+            d,
+            min: s.mul(min, s.splat(-1.0)),
             scales: [s.field(scales, 0, 6), s.join((rest, 0, 4), (scales, 6, 2))],
             minimums: [s.field(minimums, 0, 6), s.join((rest, 4, 4), (minimums, 6, 2))],
         }

@@ -89,12 +89,15 @@ pub trait Integers: Floats {
     unsafe fn load_rows(self, first: *const u8, stride: usize) -> [Self::I; 4];
     /// Turns the result of `load_rows` so that vector `j` holds word `j` of every row.
     fn transpose(self, rows: [Self::I; 4]) -> [Self::I; 4];
-    /// One f16 of each of `LANES` rows, which are at least 16 bytes long.
+    /// One f16 of each of `LANES` rows.
     unsafe fn gather_f16(self, first: *const u8, stride: usize) -> Self::F;
+    /// The two f16 of each word.
+    fn halves(self, words: Self::I) -> [Self::F; 2];
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn add_bytes(self, a: Self::I, b: Self::I) -> Self::I;
-    fn mul_words(self, a: Self::I, b: Self::I) -> Self::I;
+    /// Sets `flag`, so far clear, in those bytes where `bits` has the single bit of the same byte of `test`.
+    fn set_where(self, bytes: Self::I, flag: u8, bits: Self::I, test: u32) -> Self::I;
     fn shift_left(self, words: Self::I, bits: usize) -> Self::I;
     fn shift_right(self, words: Self::I, bits: usize) -> Self::I;
     fn splat_bytes(self, bytes: [u8; 16]) -> Self::I;

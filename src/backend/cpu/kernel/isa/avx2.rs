@@ -81,10 +81,19 @@ impl Integers for Avx2 {
             [_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(c, d), _mm256_unpackhi_epi64(c, d)]
         };
         #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> __m256 = _mm256_cvtph_ps(gather_halves(first, stride));
+        fn halves(words: __m256i) -> [__m256; 2] = {
+            let apart = _mm256_packus_epi32(_mm256_and_si256(words, _mm256_set1_epi32(0xffff)), _mm256_srli_epi32(words, 16));
+            let apart = _mm256_permute4x64_epi64(apart, 0b11_01_10_00);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(apart)), _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1))]
+        };
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
         fn add_bytes(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi8(a, b);
-        fn mul_words(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn set_where(bytes: __m256i, flag: u8, bits: __m256i, test: u32) -> __m256i = {
+            let test = _mm256_set1_epi32(test as i32);
+            let set = _mm256_cmpeq_epi8(_mm256_and_si256(bits, test), test);
+            _mm256_or_si256(bytes, _mm256_and_si256(set, _mm256_set1_epi8(flag as i8)))
+        };
         fn shift_left(words: __m256i, bits: usize) -> __m256i = _mm256_sll_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn shift_right(words: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn splat_bytes(bytes: [u8; 16]) -> __m256i = _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()));
@@ -100,14 +109,13 @@ impl Integers for Avx2 {
         weights: &[Unpacked<Self>; R],
         tokens: &[Quantised; T],
     ) -> [[__m256i; R]; T] {
-        let mut sums = [[self.splat_word(0); R]; T];
+        let mut sums = array!(t in T => [self.splat_word(tokens[t].correction(coding, span) as u32); R]);
         // Two products of whole bytes overflow 16 bits, so their nibbles go one after the other.
         self.add_span::<W, R, T, 0>(span, weights, tokens, &mut sums);
         if const { W::CODING.bits == 8 } {
             self.add_span::<W, R, T, 4>(span, weights, tokens, &mut sums);
         }
-        // SAFETY: `self` proves that the CPU has AVX2.
-        array!(t in T => array!(r in R => unsafe { _mm256_add_epi32(sums[t][r], self.splat_word(tokens[t].correction(coding, span) as u32)) }))
+        sums
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
@@ -154,7 +162,7 @@ impl Avx2 {
     }
 }
 
-/// In assembly, because the compiler otherwise regroups the additions and hoists the loads until the registers run out.
+/// In assembly, because the compiler otherwise regroups the additions  until the registers run out.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn add_products(mut pairs: __m256i, codes: __m256i, x: __m256i) -> __m256i {
@@ -164,24 +172,18 @@ fn add_products(mut pairs: __m256i, codes: __m256i, x: __m256i) -> __m256i {
             "vpmaddubsw {products}, {codes}, {x}",
             "vpaddw {pairs}, {pairs}, {products}",
             pairs = inout(ymm_reg) pairs, codes = in(ymm_reg) codes, x = in(ymm_reg) x, products = out(ymm_reg) _,
-            options(nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     pairs
 }
 
-/// Two bytes from each of eight rows of at least 16 bytes. Each load starts so that its row's bytes
-/// land in their own lane, which blends faster than lanes can be inserted or gathered.
+/// Two bytes from each of eight rows, which must be readable.
 #[inline(always)]
 pub unsafe fn gather_halves(first: *const u8, stride: usize) -> __m128i {
-    // SAFETY: the loads lie between the first row's two bytes and the last row's; the caller has SSE4.1.
+    // SAFETY: the caller's promise.
     unsafe {
-        let v = array!(row in 8 => _mm_loadu_si128(first.add(row * stride - 2 * row).cast()));
-        let pairs = array!(i in 4 => _mm_blend_epi16(v[2 * i], v[2 * i + 1], 0b1010_1010));
-        _mm_blend_epi32(
-            _mm_blend_epi32(pairs[0], pairs[1], 0b0010),
-            _mm_blend_epi32(pairs[2], pairs[3], 0b1000),
-            0b1100,
-        )
+        let [a, b, c, d, e, f, g, h] = array!(row in 8 => first.add(row * stride).cast::<i16>().read_unaligned());
+        _mm_setr_epi16(a, b, c, d, e, f, g, h)
     }
 }

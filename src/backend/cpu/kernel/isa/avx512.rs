@@ -79,10 +79,13 @@ impl Integers for Avx512 {
         };
         #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> __m512 =
             _mm512_cvtph_ps(_mm256_set_m128i(gather_halves(first.add(8 * stride), stride), gather_halves(first, stride)));
+        fn halves(words: __m512i) -> [__m512; 2] =
+            [_mm512_cvtph_ps(_mm512_cvtepi32_epi16(words)), _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_srli_epi32(words, 16)))];
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn add_bytes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi8(a, b);
-        fn mul_words(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn set_where(bytes: __m512i, flag: u8, bits: __m512i, test: u32) -> __m512i =
+            _mm512_mask_add_epi8(bytes, _mm512_test_epi8_mask(bits, _mm512_set1_epi32(test as i32)), bytes, _mm512_set1_epi8(flag as i8));
         fn shift_left(words: __m512i, bits: usize) -> __m512i = _mm512_sll_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn shift_right(words: __m512i, bits: usize) -> __m512i = _mm512_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn splat_bytes(bytes: [u8; 16]) -> __m512i = _mm512_broadcast_i32x4(_mm_loadu_si128(bytes.as_ptr().cast()));
