@@ -32,6 +32,8 @@ mod system;
 mod text;
 
 pub use backend::cpu::Isa;
+#[doc(hidden)]
+pub use backend::cpu::repeat_product;
 pub use backend::opencl::Fp16;
 pub use engine::{DecodeOn, Placement, Settings};
 pub use generate::{
