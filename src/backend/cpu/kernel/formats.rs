@@ -215,23 +215,27 @@ formats! {
     }
 
     Q4_K: Coding::with_minimums(4, 1), |s, b, emit| {
-        let header = SixBitScales::new(s, b);
+        let mut scales = six_bit_scales(s, b);
+        let scales = in_memory(&mut scales);
         unroll!(pair in [0, 1, 2, 3] {
             let bytes = b.bytes32(16 + 32 * pair);
             unroll!(part in [0, 1] {
                 let g = 2 * pair + part;
-                emit(g, header.group(s, g, array!(j in 8 => s.field(bytes[j], 4 * part, 4))));
+                let codes = array!(j in 8 => s.field(bytes[j], 4 * part, 4));
+                emit(g, group(codes, scales[g][0], scales[g][1]));
             });
         });
     }
 
     Q5_K: Coding::with_minimums(5, 1), |s, b, emit| {
-        let (header, high) = (SixBitScales::new(s, b), b.bytes32(16));
+        let mut scales = six_bit_scales(s, b);
+        let (scales, high) = (in_memory(&mut scales), b.bytes32(16));
         unroll!(pair in [0, 1, 2, 3] {
             let low = b.bytes32(48 + 32 * pair);
             unroll!(part in [0, 1] {
                 let g = 2 * pair + part;
-                emit(g, header.group(s, g, array!(j in 8 => s.join((low[j], 4 * part, 4), (high[j], g, 1)))));
+                let codes = array!(j in 8 => s.join((low[j], 4 * part, 4), (high[j], g, 1)));
+                emit(g, group(codes, scales[g][0], scales[g][1]));
             });
         });
     }
@@ -240,8 +244,7 @@ formats! {
         let (d, packed) = (b.half(208), b.words(192));
         let mut scales = [[d; 2]; 8];
         unroll!(g in [0, 1, 2, 3, 4, 5, 6, 7] { scales[g] = span_scales(s, d, packed[g / 2], g) });
-        // Kept in memory, which leaves the registers to the codes.
-        let scales = std::hint::black_box(&scales);
+        let scales = in_memory(&mut scales);
         unroll!(half in [0, 1] {
             let (mut low, mut high) = ([[s.splat_word(0); 8]; 2], b.bytes32(128 + 32 * half));
             unroll!(part in [0, 1, 2, 3] {
@@ -309,30 +312,24 @@ fn non_linear<S: Integers>(s: S, indices: [S::I; 8]) -> [S::I; 8] {
     array!(j in 8 => s.shuffle(s.splat_bytes(table), indices[j]))
 }
 
-/// The header that Q4_K and Q5_K share.
-struct SixBitScales<S: Integers> {
-    d: S::F,
-    min: S::F,
-    scales: [S::I; 2],
-    minimums: [S::I; 2],
+/// Each group's scale and minimum, from the header that Q4_K and Q5_K share.
+#[inline(always)]
+fn six_bit_scales<S: Integers>(s: S, b: impl Blocks<S>) -> [[S::F; 2]; 8] {
+    let [floats, scales, minimums, rest] = b.words(0);
+    let [d, min] = s.halves(floats);
+    let scales = [s.field(scales, 0, 6), s.join((rest, 0, 4), (scales, 6, 2))];
+    let minimums = [s.field(minimums, 0, 6), s.join((rest, 4, 4), (minimums, 6, 2))];
+    let (min, mut all) = (s.mul(min, s.splat(-1.0)), [[d; 2]; 8]);
+    unroll!(g in [0, 1, 2, 3, 4, 5, 6, 7] {
+        all[g] = [scale_byte(s, d, scales[g / 4], g % 4), scale_byte(s, min, minimums[g / 4], g % 4)];
+    });
+    all
 }
 
-impl<S: Integers> SixBitScales<S> {
-    #[inline(always)]
-    fn new(s: S, b: impl Blocks<S>) -> Self {
-        let [floats, scales, minimums, rest] = b.words(0);
-        let [d, min] = s.halves(floats);
-        SixBitScales {
-            d,
-            min: s.mul(min, s.splat(-1.0)),
-            scales: [s.field(scales, 0, 6), s.join((rest, 0, 4), (scales, 6, 2))],
-            minimums: [s.field(minimums, 0, 6), s.join((rest, 4, 4), (minimums, 6, 2))],
-        }
-    }
-
-    #[inline(always)]
-    fn group(&self, s: S, g: usize, codes: [S::I; 8]) -> Unpacked<S> {
-        let scale = scale_byte(s, self.d, self.scales[g / 4], g % 4);
-        group(codes, scale, scale_byte(s, self.min, self.minimums[g / 4], g % 4))
-    }
+/// Keeps a block's table of scales in memory, which leaves the registers to the codes.
+#[inline(always)]
+fn in_memory<T>(table: &mut T) -> &T {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", in(reg) &raw mut *table, options(nostack, preserves_flags)) };
+    table
 }

@@ -224,6 +224,9 @@ pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize> {
             unroll!(p in [0, 1, 2, 3] {
                 if const { p < P } {
                     add_group::<S, W, _, _>(s, coding, &weights[p], tokens, &mut sums[p]);
+                    if const { W::CODING.minimums || W::CODING.spans == 2 } {
+                        for t in 0..T { s.settle(&mut sums[p][t][0]); }
+                    }
                 }
             });
         }

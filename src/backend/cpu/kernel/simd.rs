@@ -131,6 +131,10 @@ pub trait Integers: Floats {
         self.or(self.field(low.0, low.1, low.2), self.shift_left(self.field(high.0, high.1, high.2), low.2))
     }
 
+    /// Finishes `sums` before the work after it takes registers, where the compiler would otherwise spill.
+    #[inline(always)]
+    fn settle(self, _sums: &mut Self::F) {}
+
     /// The prefill kernel, with this instruction set's register tile.
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]);
 

@@ -119,7 +119,12 @@ impl Integers for Avx2 {
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
-        product::prefill::<Self, W, DotTile, 1, 2, { Self::TILE }>(self, job, panel, out);
+        // Wide codes need 32-bit sums beside the 16-bit ones, which leaves registers for one vector of rows.
+        if const { W::CODING.bits > 4 } {
+            product::prefill::<Self, W, DotTile, 1, 1, { Self::TILE }>(self, job, panel, out);
+        } else {
+            product::prefill::<Self, W, DotTile, 1, 2, { Self::TILE }>(self, job, panel, out);
+        }
     }
 }
 
@@ -149,9 +154,14 @@ impl Avx2 {
                         let (pairs, sums) = (&mut pairs[t][r], &mut sums[t][r]);
                         // SAFETY: `self` proves that the CPU has AVX2.
                         unsafe {
-                            let first = const { step % run(W::CODING) == 0 };
-                            *pairs = if first { _mm256_maddubs_epi16(codes[r], x) } else if const { R == 1 } { _mm256_add_epi16(*pairs, _mm256_maddubs_epi16(codes[r], x)) } else { add_products(*pairs, codes[r], x) };
-                            if const { (step + 1) % run(W::CODING) == 0 } {
+                            *pairs = if const { step.is_multiple_of(run(W::CODING)) } {
+                                _mm256_maddubs_epi16(codes[r], x)
+                            } else if const { T == Self::TILE } {
+                                add_products(*pairs, codes[r], x)
+                            } else {
+                                _mm256_add_epi16(*pairs, _mm256_maddubs_epi16(codes[r], x))
+                            };
+                            if const { (step + 1).is_multiple_of(run(W::CODING)) } {
                                 *sums = _mm256_add_epi32(*sums, _mm256_madd_epi16(*pairs, _mm256_set1_epi16(1 << SHIFT)));
                             }
                         }
@@ -162,7 +172,7 @@ impl Avx2 {
     }
 }
 
-/// In assembly, because the compiler otherwise regroups the additions  until the registers run out.
+/// In assembly, because the compiler otherwise regroups the additions until the registers run out.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn add_products(mut pairs: __m256i, codes: __m256i, x: __m256i) -> __m256i {

@@ -105,8 +105,6 @@ impl Rows {
                 asm!("mla {:v}.4s, {:v}.4s, {:v}.s[2]", inout(vreg) second, in(vreg) multiple, in(vreg) sums, options(pure, nomem, nostack));
             }
             self.sums = add_span(s, (coding, 1), second, group, token, self.sums);
-            // No instruction: the group is finished before the next one's loads take registers.
-            asm!("/* {:v} */", inout(vreg) self.sums, options(nostack, preserves_flags));
         }
     }
 
@@ -155,6 +153,9 @@ fn rows<const LEVEL: u8, W: Format, const V: usize>(s: Neon<LEVEL>, job: Job, ou
                             ahead.fetch::<_, W>(s, g);
                         }
                         rows[v].add::<LEVEL, W>(s, &group, &tokens[g]);
+                        if V == 1 {
+                            s.settle(&mut rows[v].sums);
+                        }
                     });
                     // SAFETY: the cursors are on the band's rows, which have a block for each chunk of activations.
                     unsafe {

@@ -119,11 +119,20 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
         };
         fn halves(words: int32x4_t) -> [float32x4_t; 2] =
             [widen(vmovn_u32(vreinterpretq_u32_s32(words))), widen(vshrn_n_u32(vreinterpretq_u32_s32(words), 16))];
+        fn settle(sums: &mut float32x4_t) = asm!("/* {:v} */", inout(vreg) *sums, options(nomem, nostack, preserves_flags));
         fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
         fn or(a: int32x4_t, b: int32x4_t) -> int32x4_t = vorrq_s32(a, b);
         fn add_bytes(a: int32x4_t, b: int32x4_t) -> int32x4_t = as_words(vaddq_u8(as_bytes(a), as_bytes(b)));
-        fn set_where(bytes: int32x4_t, flag: u8, bits: int32x4_t, test: u32) -> int32x4_t =
-            as_words(vbslq_u8(as_bytes(held(0x0101_0101 * i32::from(flag))), vtstq_u8(as_bytes(bits), as_bytes(held(test as i32))), as_bytes(bytes)));
+        fn set_where(bytes: int32x4_t, flag: u8, bits: int32x4_t, test: u32) -> int32x4_t = {
+            let mut result = bytes;
+            asm!(
+                "cmtst {set:v}.16b, {:v}.16b, {:v}.16b",
+                "bit {result:v}.16b, {set:v}.16b, {:v}.16b",
+                in(vreg) bits, in(vreg) held(test as i32), in(vreg) held(0x0101_0101 * i32::from(flag)),
+                set = out(vreg) _, result = inout(vreg) result, options(pure, nomem, nostack),
+            );
+            result
+        };
         fn shift_left(words: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(words, vdupq_n_s32(bits as i32));
         fn shift_right(words: int32x4_t, bits: usize) -> int32x4_t =
             vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(words), vdupq_n_s32(-(bits as i32))));
