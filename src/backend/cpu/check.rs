@@ -145,7 +145,8 @@ fn norm(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
 }
 
 fn activation(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
-    let curves: [(Curve, fn(f64) -> f64); 4] = [
+    type Exact = fn(f64) -> f64;
+    let curves: [(Curve, Exact); 4] = [
         (Curve::Silu, |x| x / (1.0 + (-x).exp())),
         (Curve::Gelu, |x| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x * x * x)).tanh())),
         (Curve::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),

@@ -217,9 +217,10 @@ pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize> {
     ) {
         assert!(row + P * R * S::LANES <= BAND);
         let at = |p: usize, r: usize| row + (p * R + r) * S::LANES;
-        // SAFETY: the strip lies in the band, as just asserted.
-        let mut sums =
-            array!(p in P => array!(t in T => array!(r in R => unsafe { s.load(out[t].as_ptr().add(at(p, r))) })));
+        let mut sums = array!(p in P => array!(t in T => array!(r in R => {
+            // SAFETY: the strip lies in the band, as just asserted.
+            unsafe { s.load(out[t].as_ptr().add(at(p, r))) }
+        })));
         for (weights, tokens) in panel.iter().zip(tokens) {
             unroll!(p in [0, 1, 2, 3] {
                 if const { p < P } {

@@ -46,6 +46,6 @@ fn idle_workers_sleep_and_wake_for_the_next_phase() {
         let all_asleep = || team.board.seats.iter().all(|seat| seat.asleep.load(SeqCst));
         assert!(wait(all_asleep, Some(Duration::from_secs(20))));
         let barrier = std::sync::Barrier::new(3);
-        team.for_each(Grid::rows(&mut [0; 3], 1, 1), |_, _| drop(barrier.wait()));
+        team.for_each(Grid::rows(&mut [0; 3], 1, 1), |_, _| _ = barrier.wait());
     }
 }
