@@ -57,7 +57,8 @@ impl<const KIND: u32> Band<'_, KIND> {
                 if T == 1 { (step / stretches, step % stretches) } else { (step % tiles, step / tiles) };
             let range = stretch * STRETCH..self.columns.min((stretch + 1) * STRETCH);
             // Tiles that stick out repeat the last row or token.
-            let w = array!(r in R => &self.weights[(tile * R + r).min(rows - 1) * self.columns * Self::BYTES..][..self.columns * Self::BYTES]);
+            let row_bytes = self.columns * Self::BYTES;
+            let w = array!(r in R => &self.weights[(tile * R + r).min(rows - 1) * row_bytes..][..row_bytes]);
             let x = array!(t in T => &self.activations[t.min(tokens - 1) * self.columns..][..self.columns]);
             let sums = Self::tile(s, w, x, range);
             for (out, sums) in out[..tokens].iter_mut().zip(sums) {

@@ -83,7 +83,8 @@ impl<S: Floats> Kernels for S {
     }
 
     fn quantise(&self, values: &[f32], tokens: usize, out: &mut [Quantised]) {
-        self.enter(#[inline(always)] || quantise::quantise(*self, values, self.tile(tokens), tokens > DECODE_TOKENS, out));
+        let (tile, prefill) = (self.tile(tokens), tokens > DECODE_TOKENS);
+        self.enter(#[inline(always)] || quantise::quantise(*self, values, tile, prefill, out));
     }
 
     fn product(&self, matrix: &Matrix, band: usize, input: Input, scratch: &mut Scratch, out: &mut [Sums]) {

@@ -9,7 +9,11 @@ use super::product::{self, Job, Sums};
 
 /// Repeats the body with `$i` set to each number, so that shifts and offsets become constants.
 macro_rules! unroll {
-    ($i:ident in [$($n:literal),*] $body:block) => { $({ #[allow(non_upper_case_globals)] const $i: usize = $n; $body })* };
+    ($i:ident in [$($n:literal),*] $body:block) => {$({
+        #[allow(non_upper_case_globals)]
+        const $i: usize = $n;
+        $body
+    })*};
 }
 pub(super) use unroll;
 

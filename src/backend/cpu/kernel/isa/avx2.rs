@@ -48,7 +48,8 @@ impl Floats for Avx2 {
         fn fma(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
         fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
-        fn low_bits_as_exponent(a: __m256) -> __m256 = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), 23));
+        fn low_bits_as_exponent(a: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), 23));
         fn sum(a: __m256) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
@@ -78,11 +79,16 @@ impl Integers for Avx2 {
         fn transpose(v: [__m256i; 4]) -> [__m256i; 4] = {
             let (a, b) = (_mm256_unpacklo_epi32(v[0], v[1]), _mm256_unpacklo_epi32(v[2], v[3]));
             let (c, d) = (_mm256_unpackhi_epi32(v[0], v[1]), _mm256_unpackhi_epi32(v[2], v[3]));
-            [_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(c, d), _mm256_unpackhi_epi64(c, d)]
+            [
+                _mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b),
+                _mm256_unpacklo_epi64(c, d), _mm256_unpackhi_epi64(c, d),
+            ]
         };
-        #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> __m256 = _mm256_cvtph_ps(gather_halves(first, stride));
+        #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> __m256 =
+            _mm256_cvtph_ps(gather_halves(first, stride));
         fn halves(words: __m256i) -> [__m256; 2] = {
-            let apart = _mm256_packus_epi32(_mm256_and_si256(words, _mm256_set1_epi32(0xffff)), _mm256_srli_epi32(words, 16));
+            let low = _mm256_and_si256(words, _mm256_set1_epi32(0xffff));
+            let apart = _mm256_packus_epi32(low, _mm256_srli_epi32(words, 16));
             let apart = _mm256_permute4x64_epi64(apart, 0b11_01_10_00);
             [_mm256_cvtph_ps(_mm256_castsi256_si128(apart)), _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1))]
         };
@@ -95,8 +101,10 @@ impl Integers for Avx2 {
             _mm256_or_si256(bytes, _mm256_and_si256(set, _mm256_set1_epi8(flag as i8)))
         };
         fn shift_left(words: __m256i, bits: usize) -> __m256i = _mm256_sll_epi32(words, _mm_cvtsi32_si128(bits as i32));
-        fn shift_right(words: __m256i, bits: usize) -> __m256i = _mm256_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
-        fn splat_bytes(bytes: [u8; 16]) -> __m256i = _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()));
+        fn shift_right(words: __m256i, bits: usize) -> __m256i =
+            _mm256_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
+        fn splat_bytes(bytes: [u8; 16]) -> __m256i =
+            _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()));
         fn shuffle(bytes: __m256i, indices: __m256i) -> __m256i = _mm256_shuffle_epi8(bytes, indices);
         fn to_float(words: __m256i) -> __m256 = _mm256_cvtepi32_ps(words);
     }
@@ -162,7 +170,8 @@ impl Avx2 {
                                 _mm256_add_epi16(*pairs, _mm256_maddubs_epi16(codes[r], x))
                             };
                             if const { (step + 1).is_multiple_of(run(W::CODING)) } {
-                                *sums = _mm256_add_epi32(*sums, _mm256_madd_epi16(*pairs, _mm256_set1_epi16(1 << SHIFT)));
+                                let wide = _mm256_madd_epi16(*pairs, _mm256_set1_epi16(1 << SHIFT));
+                                *sums = _mm256_add_epi32(*sums, wide);
                             }
                         }
                     }

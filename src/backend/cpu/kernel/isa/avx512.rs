@@ -50,7 +50,8 @@ impl Floats for Avx512 {
         fn fma(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
-        fn low_bits_as_exponent(a: __m512) -> __m512 = _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 23));
+        fn low_bits_as_exponent(a: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 23));
         fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn largest(a: __m512) -> f32 = _mm512_reduce_max_ps(a);
         fn prefetch(at: *const u8, offset: usize) = _mm_prefetch(at.wrapping_add(offset).cast(), _MM_HINT_T1);
@@ -75,19 +76,29 @@ impl Integers for Avx512 {
         fn transpose(v: [__m512i; 4]) -> [__m512i; 4] = {
             let (a, b) = (_mm512_unpacklo_epi32(v[0], v[1]), _mm512_unpacklo_epi32(v[2], v[3]));
             let (c, d) = (_mm512_unpackhi_epi32(v[0], v[1]), _mm512_unpackhi_epi32(v[2], v[3]));
-            [_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b), _mm512_unpacklo_epi64(c, d), _mm512_unpackhi_epi64(c, d)]
+            [
+                _mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b),
+                _mm512_unpacklo_epi64(c, d), _mm512_unpackhi_epi64(c, d),
+            ]
         };
-        #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> __m512 =
-            _mm512_cvtph_ps(_mm256_set_m128i(gather_halves(first.add(8 * stride), stride), gather_halves(first, stride)));
-        fn halves(words: __m512i) -> [__m512; 2] =
-            [_mm512_cvtph_ps(_mm512_cvtepi32_epi16(words)), _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_srli_epi32(words, 16)))];
+        #[unsafe] fn gather_f16(first: *const u8, stride: usize) -> __m512 = {
+            let (low, high) = (gather_halves(first, stride), gather_halves(first.add(8 * stride), stride));
+            _mm512_cvtph_ps(_mm256_set_m128i(high, low))
+        };
+        fn halves(words: __m512i) -> [__m512; 2] = [
+            _mm512_cvtph_ps(_mm512_cvtepi32_epi16(words)),
+            _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_srli_epi32(words, 16))),
+        ];
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn add_bytes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi8(a, b);
-        fn set_where(bytes: __m512i, flag: u8, bits: __m512i, test: u32) -> __m512i =
-            _mm512_mask_add_epi8(bytes, _mm512_test_epi8_mask(bits, _mm512_set1_epi32(test as i32)), bytes, _mm512_set1_epi8(flag as i8));
+        fn set_where(bytes: __m512i, flag: u8, bits: __m512i, test: u32) -> __m512i = {
+            let set = _mm512_test_epi8_mask(bits, _mm512_set1_epi32(test as i32));
+            _mm512_mask_add_epi8(bytes, set, bytes, _mm512_set1_epi8(flag as i8))
+        };
         fn shift_left(words: __m512i, bits: usize) -> __m512i = _mm512_sll_epi32(words, _mm_cvtsi32_si128(bits as i32));
-        fn shift_right(words: __m512i, bits: usize) -> __m512i = _mm512_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
+        fn shift_right(words: __m512i, bits: usize) -> __m512i =
+            _mm512_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn splat_bytes(bytes: [u8; 16]) -> __m512i = _mm512_broadcast_i32x4(_mm_loadu_si128(bytes.as_ptr().cast()));
         fn shuffle(bytes: __m512i, indices: __m512i) -> __m512i = _mm512_shuffle_epi8(bytes, indices);
         fn to_float(words: __m512i) -> __m512 = _mm512_cvtepi32_ps(words);

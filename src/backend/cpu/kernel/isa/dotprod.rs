@@ -1,22 +1,22 @@
-//! NEON's `sdot`, and the single-token kernel that is built on it. The intrinsics are not stable.
+//! NEON's `sdot`. Its intrinsics are not stable.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::super::formats::{Blocks, Format, Unpacked};
-use super::super::product::{Ahead, Job, Sums, add_span};
-use super::super::simd::{Floats, Integers, array, unroll};
-use super::super::{BAND, Quantised};
-use super::neon::{Neon, held, widen};
-use crate::quant::GROUP;
+use super::super::Quantised;
+use super::super::formats::Format;
+use super::super::simd::unroll;
 
 /// Adds to each lane the dot product of its four bytes of `a` and of `b`.
 #[inline]
 #[target_feature(enable = "dotprod")]
-fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+pub fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     // SAFETY: touches only these registers.
     unsafe {
-        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack),
+        )
     };
     sums
 }
@@ -27,7 +27,10 @@ fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
 fn sdot_word<const WORD: usize>(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     // SAFETY: touches only these registers.
     unsafe {
-        asm!("sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]", inout(vreg) sums, in(vreg) a, in(vreg) b, const WORD, options(pure, nomem, nostack))
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]", inout(vreg) sums, in(vreg) a, in(vreg) b, const WORD,
+            options(pure, nomem, nostack),
+        )
     };
     sums
 }
@@ -53,233 +56,4 @@ pub unsafe fn dot<W: Format>(mut sums: int32x4_t, span: usize, codes: &[int32x4_
 pub fn vectors(token: &Quantised) -> &[int32x4_t; 3] {
     // SAFETY: both are 48 plain bytes, aligned to 16.
     unsafe { &*(&raw const *token).cast() }
-}
-
-/// Four rows on their way through a single token.
-#[derive(Clone, Copy)]
-struct Rows {
-    /// Each row's products so far, four to a vector. They may wrap: only differences are used.
-    running: [int32x4_t; 4],
-    /// What `running` added up to after the last span.
-    before: int32x4_t,
-    sums: float32x4_t,
-}
-
-impl Rows {
-    /// `group` has a vector for each row. Sums run on rather than restart, which saves clearing them.
-    #[inline(always)]
-    fn add<const LEVEL: u8, W: Format>(&mut self, s: Neon<LEVEL>, group: &Unpacked<Neon<LEVEL>>, token: &Quantised) {
-        let coding = W::coding::<Neon<LEVEL>>();
-        // SAFETY: only levels that have the dot product come here, and the assembly touches only its
-        // registers. It is there because the compiler regroups these additions into more instructions.
-        unsafe {
-            if const { W::CODING.spans == 1 } {
-                let (correction, start): (_, int32x4_t) =
-                    (s.splat_word(token.correction(coding, 0) as u32), self.before);
-                let start = if coding.offset == 0 {
-                    start
-                } else {
-                    let corrected;
-                    asm!("sub {:v}.4s, {:v}.4s, {:v}.4s", lateout(vreg) corrected, in(vreg) start, in(vreg) correction, options(nomem, nostack));
-                    corrected
-                };
-                self.multiply(&group.codes[..4], vectors(token)[0]);
-                self.multiply(&group.codes[4..], vectors(token)[1]);
-                self.before = self.totals();
-                self.sums = add_span(s, (coding, 0), vsubq_s32(self.before, start), group, token, self.sums);
-                return;
-            }
-            // Lanes 3 and 2 have the offset sums of the first half and of the whole group.
-            let sums = if coding.offset == 4 { vshrq_n_s32(vectors(token)[2], 1) } else { vectors(token)[2] };
-            let multiple = held(coding.offset.div_ceil(8).into());
-            self.multiply(&group.codes[..4], vectors(token)[0]);
-            let mut middle = self.totals();
-            if coding.offset != 0 {
-                asm!("mla {:v}.4s, {:v}.4s, {:v}.s[3]", inout(vreg) middle, in(vreg) multiple, in(vreg) sums, options(pure, nomem, nostack));
-            }
-            self.sums = add_span(s, (coding, 0), vsubq_s32(middle, self.before), group, token, self.sums);
-            self.multiply(&group.codes[4..], vectors(token)[1]);
-            self.before = self.totals();
-            let mut second = vsubq_s32(self.before, middle);
-            if coding.offset != 0 {
-                asm!("mla {:v}.4s, {:v}.4s, {:v}.s[2]", inout(vreg) second, in(vreg) multiple, in(vreg) sums, options(pure, nomem, nostack));
-            }
-            self.sums = add_span(s, (coding, 1), second, group, token, self.sums);
-        }
-    }
-
-    /// # Safety
-    /// The CPU must have the dot product.
-    #[inline(always)]
-    unsafe fn multiply(&mut self, rows: &[int32x4_t], activations: int32x4_t) {
-        for row in 0..4 {
-            // SAFETY: the caller's promise.
-            self.running[row] = unsafe { sdot(self.running[row], rows[row], activations) };
-        }
-    }
-
-    #[inline(always)]
-    fn totals(&self) -> int32x4_t {
-        let [a, b, c, d] = self.running;
-        // SAFETY: NEON is part of the baseline.
-        unsafe { vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)) }
-    }
-}
-
-/// With one token it is cheaper to add across each row's vector than to transpose the weights.
-#[inline(always)]
-pub fn decode_one<const LEVEL: u8, W: Format>(s: Neon<LEVEL>, job: Job, out: &mut Sums) {
-    // Small blocks take eight rows at once, to share the loop and the activations.
-    if const { W::KIND.block_len() == GROUP } {
-        rows::<LEVEL, W, 2>(s, job, out)
-    } else {
-        rows::<LEVEL, W, 1>(s, job, out)
-    }
-}
-
-#[inline(always)]
-fn rows<const LEVEL: u8, W: Format, const V: usize>(s: Neon<LEVEL>, job: Job, out: &mut Sums) {
-    let zero = s.splat_word(0);
-    for row in (0..BAND).step_by(4 * V) {
-        let mut rows = [Rows { running: [zero; 4], before: zero, sums: s.splat(0.0) }; V];
-        let mut cursors =
-            array!(v in V => array!(i in 4 => job.weights.as_ptr().wrapping_add((row + 4 * v + i) * job.stride())));
-        let mut ahead = Ahead::new(job, row, 4 * V, 0);
-        for tokens in job.activations[..job.groups].chunks_exact(W::KIND.block_len() / GROUP) {
-            unroll!(v in [0, 1] {
-                if const { v < V } {
-                    let add = std::convert::identity(#[inline(always)] |g: usize, group| {
-                        if v == 0 {
-                            ahead.fetch::<_, W>(s, g);
-                        }
-                        rows[v].add::<LEVEL, W>(s, &group, &tokens[g]);
-                        if V == 1 {
-                            s.settle(&mut rows[v].sums);
-                        }
-                    });
-                    // SAFETY: the cursors are on the band's rows, which have a block for each chunk of activations.
-                    unsafe {
-                        if const { matches!(W::KIND.block_bytes(), 18 | 34) } {
-                            W::unpack(s, Loaded::next::<W>(&mut cursors[v]), add);
-                        } else {
-                            W::unpack(s, ByRow { s, rows: cursors[v], stride: job.stride() }, add);
-                            for cursor in &mut cursors[v] {
-                                // In assembly, so that each row keeps a pointer, from which loads can go in pairs.
-                                asm!("add {0}, {0}, {1}", inout(reg) *cursor, const W::KIND.block_bytes(), options(pure, readonly, nostack));
-                            }
-                        }
-                    }
-                }
-            });
-        }
-        for (out, rows) in out[row..].chunks_exact_mut(4).zip(rows) {
-            // SAFETY: the chunk is one vector long.
-            unsafe { s.store(out.as_mut_ptr(), rows.sums) };
-        }
-    }
-}
-
-/// Four rows' blocks where the file has them, a vector for each row.
-#[derive(Clone, Copy)]
-struct ByRow<S> {
-    s: S,
-    rows: [*const u8; 4],
-    stride: usize,
-}
-
-impl<const LEVEL: u8> Blocks<Neon<LEVEL>> for ByRow<Neon<LEVEL>> {
-    #[inline(always)]
-    fn bytes(self, at: usize) -> [int32x4_t; 4] {
-        // SAFETY: the formats read only within their block.
-        array!(row in 4 => unsafe { vreinterpretq_s32_u8(vld1q_u8(self.rows[row].add(at))) })
-    }
-
-    /// In assembly, which keeps the loads in pairs and in their place.
-    #[inline(always)]
-    fn bytes32(self, at: usize) -> [int32x4_t; 8] {
-        let mut bytes = [self.s.splat_word(0); 8];
-        unroll!(row in [0, 1, 2, 3] {
-            macro_rules! at_offsets {
-                ($($known:literal)*) => {
-                    match at {
-                        $($known => asm!(
-                            "ldp {:q}, {:q}, [{}, {}]",
-                            lateout(vreg) bytes[row], lateout(vreg) bytes[4 + row], in(reg) self.rows[row], const $known,
-                            options(readonly, nostack, preserves_flags),
-                        ),)*
-                        _ => unreachable!("codes start at a multiple of 16"),
-                    }
-                };
-            }
-            // SAFETY: the formats read only within their block.
-            unsafe { at_offsets!(0 16 32 48 64 80 96 112 128 144 160) }
-        });
-        bytes
-    }
-
-    #[inline(always)]
-    fn again(self, _loaded: [int32x4_t; 8], at: usize) -> [int32x4_t; 8] {
-        self.bytes32(at)
-    }
-
-    #[inline(always)]
-    fn words(self, at: usize) -> [int32x4_t; 4] {
-        self.s.transpose(self.bytes(at))
-    }
-
-    #[inline(always)]
-    fn half(self, at: usize) -> float32x4_t {
-        // SAFETY: as in `bytes`.
-        unsafe { self.s.gather_f16(self.rows[0].add(at), self.stride) }
-    }
-}
-
-/// Four rows' blocks of one f16 and 16 or 32 bytes, read with two instructions a row and no address arithmetic.
-#[derive(Clone, Copy)]
-struct Loaded {
-    scales: uint16x4_t,
-    bytes: [[int32x4_t; 4]; 2],
-}
-
-impl Loaded {
-    /// # Safety
-    /// Each cursor must point to a block of format `W`, and is moved past it.
-    #[inline(always)]
-    unsafe fn next<W: Format>(cursors: &mut [*const u8; 4]) -> Loaded {
-        // SAFETY: reads exactly the blocks.
-        unsafe {
-            let (mut scales, mut bytes) = (vdup_n_u16(0), [[vdupq_n_s32(0); 4]; 2]);
-            unroll!(row in [0, 1, 2, 3] {
-                let at = &mut cursors[row];
-                if row == 0 {
-                    asm!("ldr {:h}, [{}], #2", lateout(vreg) scales, inout(reg) *at, options(pure, readonly, nostack));
-                } else {
-                    asm!("ld1 {{{:v}.h}}[{}], [{}], #2", inout(vreg) scales, const row, inout(reg) *at, options(pure, readonly, nostack));
-                }
-                let [first, second] = &mut bytes;
-                if const { W::KIND.block_bytes() == 18 } {
-                    asm!("ldr {:q}, [{}], #16", lateout(vreg) first[row], inout(reg) *at, options(pure, readonly, nostack));
-                } else {
-                    asm!("ldp {:q}, {:q}, [{}], #32", out(vreg) first[row], out(vreg) second[row], inout(reg) *at, options(pure, readonly, nostack));
-                }
-            });
-            Loaded { scales, bytes }
-        }
-    }
-}
-
-impl<const LEVEL: u8> Blocks<Neon<LEVEL>> for Loaded {
-    #[inline(always)]
-    fn bytes(self, at: usize) -> [int32x4_t; 4] {
-        self.bytes[at / 16]
-    }
-
-    fn words(self, _at: usize) -> [int32x4_t; 4] {
-        unreachable!("these formats have no packed scales")
-    }
-
-    #[inline(always)]
-    fn half(self, _at: usize) -> float32x4_t {
-        widen(self.scales)
-    }
 }

@@ -16,7 +16,10 @@ use super::neon::Neon;
 fn smmla(mut sums: int32x4_t, rows: int32x4_t, tokens: int32x4_t) -> int32x4_t {
     // SAFETY: touches only these registers.
     unsafe {
-        asm!("smmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) rows, in(vreg) tokens, options(pure, nomem, nostack))
+        asm!(
+            "smmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) rows, in(vreg) tokens,
+            options(pure, nomem, nostack),
+        )
     };
     sums
 }
@@ -120,7 +123,8 @@ impl<const LEVEL: u8, const P: usize> Tile<Neon<LEVEL>, P, 1, 4> for MatrixTile 
                 if const { p < P } {
                     unroll!(rows in [0, 1] {
                         for t in 0..2 {
-                            sums[p][t][rows] = add_group::<LEVEL, W>(s, coding, &weights[p][0], rows, Pair(&tokens[2 * t..]), sums[p][t][rows]);
+                            let (sums, pair) = (&mut sums[p][t][rows], Pair(&tokens[2 * t..]));
+                            *sums = add_group::<LEVEL, W>(s, coding, &weights[p][0], rows, pair, *sums);
                         }
                     });
                 }

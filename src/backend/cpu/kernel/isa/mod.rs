@@ -22,6 +22,8 @@ mod dotprod;
 mod i8mm;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "aarch64")]
+mod one_token;
 mod scalar;
 
 use std::fmt;

@@ -7,7 +7,7 @@ use super::super::formats::{Coding, Format, Unpacked};
 use super::super::product::{self, DotTile, Job, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{Kernels, Quantised};
-use super::{dotprod, i8mm};
+use super::{dotprod, i8mm, one_token};
 
 pub const PLAIN: u8 = 0;
 pub const DOTPROD: u8 = 1;
@@ -60,7 +60,8 @@ impl<const LEVEL: u8> Floats for Neon<LEVEL> {
         fn splat(value: f32) -> float32x4_t = vdupq_n_f32(value);
         #[unsafe] fn load(from: *const f32) -> float32x4_t = vld1q_f32(from);
         #[unsafe] fn load_f16(from: *const u16) -> float32x4_t = widen(vld1_u16(from));
-        #[unsafe] fn load_bf16(from: *const u16) -> float32x4_t = vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16));
+        #[unsafe] fn load_bf16(from: *const u16) -> float32x4_t =
+            vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16));
         #[unsafe] fn store(to: *mut f32, value: float32x4_t) = vst1q_f32(to, value);
         #[unsafe] fn store_f16(to: *mut u16, value: float32x4_t) = {
             let halves;
@@ -119,7 +120,8 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
         };
         fn halves(words: int32x4_t) -> [float32x4_t; 2] =
             [widen(vmovn_u32(vreinterpretq_u32_s32(words))), widen(vshrn_n_u32(vreinterpretq_u32_s32(words), 16))];
-        fn settle(sums: &mut float32x4_t) = asm!("/* {:v} */", inout(vreg) *sums, options(nomem, nostack, preserves_flags));
+        fn settle(sums: &mut float32x4_t) =
+            asm!("/* {:v} */", inout(vreg) *sums, options(nomem, nostack, preserves_flags));
         fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
         fn or(a: int32x4_t, b: int32x4_t) -> int32x4_t = vorrq_s32(a, b);
         fn add_bytes(a: int32x4_t, b: int32x4_t) -> int32x4_t = as_words(vaddq_u8(as_bytes(a), as_bytes(b)));
@@ -137,7 +139,8 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
         fn shift_right(words: int32x4_t, bits: usize) -> int32x4_t =
             vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(words), vdupq_n_s32(-(bits as i32))));
         fn splat_bytes(bytes: [u8; 16]) -> int32x4_t = as_words(vld1q_u8(bytes.as_ptr()));
-        fn shuffle(bytes: int32x4_t, indices: int32x4_t) -> int32x4_t = as_words(vqtbl1q_u8(as_bytes(bytes), as_bytes(indices)));
+        fn shuffle(bytes: int32x4_t, indices: int32x4_t) -> int32x4_t =
+            as_words(vqtbl1q_u8(as_bytes(bytes), as_bytes(indices)));
         fn to_float(words: int32x4_t) -> float32x4_t = vcvtq_f32_s32(words);
 
         // Bytes shift on their own here, and a shift can insert, which saves most masks.
@@ -154,7 +157,8 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
             } else {
                 let high = shift_bytes(high, high_from as i8);
                 let both = if bits == 2 { vsliq_n_u8(low, high, 2) } else { vsliq_n_u8(low, high, 4) };
-                if high_from + width == 8 { both } else { vandq_u8(both, as_bytes(held(0x0101_0101 * ((1 << (bits + width)) - 1)))) }
+                let mask = as_bytes(held(0x0101_0101 * ((1 << (bits + width)) - 1)));
+                if high_from + width == 8 { both } else { vandq_u8(both, mask) }
             })
         };
     }
@@ -189,7 +193,7 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
     #[inline(always)]
     fn decode_one<W: Format>(self, job: Job, out: &mut [Sums]) {
         if const { LEVEL >= DOTPROD && W::ANY_ORDER } {
-            dotprod::decode_one::<LEVEL, W>(self, job, &mut out[0]);
+            one_token::decode_one::<LEVEL, W>(self, job, &mut out[0]);
         } else {
             product::decode::<Self, W, 1>(self, job, out);
         }
@@ -232,8 +236,14 @@ fn prefetch(at: *const u8, offset: usize) {
     macro_rules! at_offsets {
         ($($known:literal)*) => {
             match offset {
-                $($known => asm!("prfm pldl1keep, [{}, {}]", in(reg) at.addr(), const $known, options(nomem, nostack, preserves_flags)),)*
-                _ => asm!("prfm pldl1keep, [{}, {}]", in(reg) at.addr(), in(reg) offset, options(nomem, nostack, preserves_flags)),
+                $($known => asm!(
+                    "prfm pldl1keep, [{}, {}]", in(reg) at.addr(), const $known,
+                    options(nomem, nostack, preserves_flags),
+                ),)*
+                _ => asm!(
+                    "prfm pldl1keep, [{}, {}]", in(reg) at.addr(), in(reg) offset,
+                    options(nomem, nostack, preserves_flags),
+                ),
             }
         };
     }

@@ -1,120 +1,8 @@
-//! How each block format becomes codes, scales and minimums, for a vector of rows at a time.
-//! `quant::blocks` has the same layouts in scalar form.
+//! Each format's bit layout, written once for every instruction set. `quant::blocks` has the scalar form.
 
-use super::simd::{Integers, array, unroll};
+use super::super::simd::{Integers, array, unroll};
+use super::{Blocks, Coding, Format, Unpacked, Visitor};
 use crate::quant::{IQ4_VALUES, Type};
-
-/// What the arithmetic needs to know of a format.
-#[derive(Clone, Copy)]
-pub struct Coding {
-    /// Scales in a group of 32 weights: 1 or 2.
-    pub spans: usize,
-    /// Bits in a code.
-    pub bits: usize,
-    /// A weight is `scale * (code - offset) + minimum`.
-    pub offset: u8,
-    pub minimums: bool,
-}
-
-impl Coding {
-    const fn centred(bits: usize, spans: usize) -> Coding {
-        Coding { spans, bits, offset: 1 << (bits - 1), minimums: false }
-    }
-
-    const fn with_minimums(bits: usize, spans: usize) -> Coding {
-        Coding { spans, bits, offset: 0, minimums: true }
-    }
-}
-
-/// One group of `LANES` rows. Scales and minimums have a lane for each row and an entry for each span.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Unpacked<S: Integers> {
-    pub codes: [S::I; 8],
-    pub scales: [S::F; 2],
-    pub minimums: [S::F; 2],
-}
-
-/// The same block of `LANES` consecutive rows. Positions are bytes from the block's start.
-pub trait Blocks<S: Integers>: Copy {
-    /// 16 bytes of codes, in the order that the kernel wants.
-    fn bytes(self, at: usize) -> [S::I; 4];
-    /// 16 bytes of packed scales, transposed.
-    fn words(self, at: usize) -> [S::I; 4];
-    fn half(self, at: usize) -> S::F;
-
-    #[inline(always)]
-    fn bytes32(self, at: usize) -> [S::I; 8] {
-        let ([a, b, c, d], [e, f, g, h]) = (self.bytes(at), self.bytes(at + 16));
-        [a, b, c, d, e, f, g, h]
-    }
-
-    /// What `bytes32` gave for `at`. Where registers are short, loading it again beats keeping it.
-    #[inline(always)]
-    fn again(self, loaded: [S::I; 8], _at: usize) -> [S::I; 8] {
-        loaded
-    }
-
-    /// The 32 codes of 16 bytes: the low nibbles, then the high ones.
-    #[inline(always)]
-    fn nibbles(self, s: S, at: usize) -> [S::I; 8] {
-        let bytes = self.bytes(at);
-        array!(j in 8 => s.field(bytes[j % 4], j / 4 * 4, 4))
-    }
-}
-
-/// Blocks where the file has them, read transposed.
-#[derive(Clone, Copy)]
-pub struct InPlace<S> {
-    s: S,
-    first: *const u8,
-    stride: usize,
-}
-
-impl<S> InPlace<S> {
-    /// # Safety
-    /// `first` and each of the next `LANES - 1` multiples of `stride` must start a whole block of the format read.
-    #[inline(always)]
-    pub unsafe fn new(s: S, first: *const u8, stride: usize) -> Self {
-        InPlace { s, first, stride }
-    }
-}
-
-impl<S: Integers> Blocks<S> for InPlace<S> {
-    #[inline(always)]
-    fn bytes(self, at: usize) -> [S::I; 4] {
-        // SAFETY: the formats read only within their block, which `new` was promised.
-        self.s.transpose(unsafe { self.s.load_rows(self.first.add(at), self.stride) })
-    }
-
-    #[inline(always)]
-    fn words(self, at: usize) -> [S::I; 4] {
-        self.bytes(at)
-    }
-
-    #[inline(always)]
-    fn half(self, at: usize) -> S::F {
-        // SAFETY: as in `bytes`.
-        unsafe { self.s.gather_f16(self.first.add(at), self.stride) }
-    }
-}
-
-pub trait Format {
-    const KIND: Type;
-    const CODING: Coding;
-    /// Whether `unpack` also works on blocks that are not transposed.
-    #[cfg(target_arch = "aarch64")]
-    const ANY_ORDER: bool = !matches!(Self::KIND, Type::Q5_0 | Type::Q5_1);
-
-    /// Calls `emit` with each group of the block in turn.
-    fn unpack<S: Integers>(s: S, blocks: impl Blocks<S>, emit: impl FnMut(usize, Unpacked<S>));
-
-    /// Formats of whole signed bytes carry an offset only where the instructions need unsigned codes.
-    #[inline(always)]
-    fn coding<S: Integers>() -> Coding {
-        if Self::CODING.bits == 8 && !S::UNSIGNED { Coding { offset: 0, ..Self::CODING } } else { Self::CODING }
-    }
-}
 
 macro_rules! formats {
     ($($name:ident: $coding:expr, |$s:ident, $blocks:ident, $emit:ident| $body:block)*) => {
@@ -139,10 +27,6 @@ macro_rules! formats {
             }
         }
     };
-}
-
-pub trait Visitor {
-    fn visit<W: Format>(self);
 }
 
 formats! {

@@ -1,0 +1,142 @@
+//! A band of quantised rows times int8 activations.
+//!
+//! Every kernel here gives the scalar one's bits: a span's integer sum is exact, and each output
+//! takes its spans in order, as `sum = fma(dot * activation scale, weight scale, sum)`.
+
+mod decode;
+mod prefill;
+
+pub use decode::decode;
+pub use prefill::{DotTile, PANEL_BYTES, prefill};
+#[cfg(target_arch = "aarch64")]
+pub use prefill::{Panel, Tile};
+
+use super::formats::{self, Coding, Format, InPlace, Unpacked, Visitor};
+use super::simd::{Integers, unroll};
+use super::{BAND, DECODE_TOKENS, Quantised};
+use crate::quant::{GROUP, Type};
+
+/// One token's outputs for a band.
+pub type Sums = [f32; BAND];
+
+/// Inputs whose sizes agree, which is what the kernels' pointer reads rest on.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub(super) kind: Type,
+    /// `BAND` whole rows.
+    pub(super) weights: &'a [u8],
+    /// `[tile][group][token]`.
+    pub(super) activations: &'a [Quantised],
+    pub(super) groups: usize,
+    pub(super) tokens: usize,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(kind: Type, columns: usize, weights: &'a [u8], activations: &'a [Quantised], tokens: usize) -> Self {
+        assert_eq!(kind.bytes_for(columns).map(|row| row * BAND), Some(weights.len()));
+        Job { kind, weights, activations, groups: columns / GROUP, tokens }
+    }
+
+    #[inline(always)]
+    pub(super) fn stride(&self) -> usize {
+        self.weights.len() / BAND
+    }
+
+    /// Block `block` of the vector of rows that starts at `row`.
+    ///
+    /// # Safety
+    /// `W` must be the job's format, and the rows and the block must lie in the band.
+    #[inline(always)]
+    unsafe fn blocks<S: Integers, W: Format>(&self, s: S, row: usize, block: usize) -> InPlace<S> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut first = self.weights.as_ptr().add(row * self.stride() + block * W::KIND.block_bytes());
+            // No instruction. Left to itself the compiler steps a pointer for each row, more than there are registers.
+            std::arch::asm!("/* {} */", inout(reg) first, options(pure, readonly, nostack));
+            InPlace::new(s, first, self.stride())
+        }
+    }
+}
+
+/// Rows are read side by side, which hardware prefetchers follow badly. This fetches the next
+/// strip of rows in address order, at the pace at which the present one is used.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    next: *const u8,
+    rows: usize,
+}
+
+impl Ahead {
+    /// For the strip of `rows` rows that starts at `row`, read from `block` on.
+    #[inline(always)]
+    pub fn new(job: Job, row: usize, rows: usize, block: usize) -> Ahead {
+        let start = (row + rows) * job.stride() + block * rows * job.kind.block_bytes();
+        Ahead { next: job.weights.as_ptr().wrapping_add(start), rows }
+    }
+
+    /// To be called for each group of each block in turn.
+    #[inline(always)]
+    pub fn fetch<S: Integers, W: Format>(&mut self, s: S, group: usize) {
+        let (share, groups) = (self.rows * W::KIND.block_bytes(), W::KIND.block_len() / GROUP);
+        let lines = share.div_ceil(64);
+        for line in group * lines / groups..(group + 1) * lines / groups {
+            s.prefetch(self.next, 64 * line);
+        }
+        if group + 1 == groups {
+            self.next = self.next.wrapping_add(share);
+        }
+    }
+}
+
+/// Picks the kernel for the job's format and number of tokens.
+pub fn run<S: Integers>(s: S, job: Job, panel: &mut [u8], out: &mut [Sums]) {
+    struct Run<'a, S>(S, Job<'a>, &'a mut [u8], &'a mut [Sums]);
+    impl<S: Integers> Visitor for Run<'_, S> {
+        #[rustfmt::skip]
+        fn visit<W: Format>(self) {
+            let Run(s, job, panel, out) = self;
+            match job.tokens {
+                1 => s.enter(#[inline(always)] || s.decode_one::<W>(job, out)),
+                2 => s.enter(#[inline(always)] || decode::<S, W, 2>(s, job, out)),
+                3..=DECODE_TOKENS => s.enter(#[inline(always)] || decode::<S, W, DECODE_TOKENS>(s, job, out)),
+                _ => s.prefill::<W>(job, panel, out),
+            }
+        }
+    }
+    formats::visit(job.kind, Run(s, job, panel, out));
+}
+
+/// Adds one span, whose integer sums are `dot`, to `sum`.
+#[inline(always)]
+pub fn add_span<S: Integers>(
+    s: S,
+    (coding, span): (Coding, usize),
+    dot: S::I,
+    weights: &Unpacked<S>,
+    token: &Quantised,
+    sum: S::F,
+) -> S::F {
+    let sum = s.fma(s.mul(s.to_float(dot), s.splat(token.scale)), weights.scales[span], sum);
+    if coding.minimums { s.fma(s.splat(token.total(coding, span)), weights.minimums[span], sum) } else { sum }
+}
+
+/// Adds one group of `R` vectors of rows and `T` tokens to `sums`.
+#[inline(always)]
+fn add_group<S: Integers, W: Format, const R: usize, const T: usize>(
+    s: S,
+    coding: Coding,
+    weights: &[Unpacked<S>; R],
+    tokens: &[Quantised; T],
+    sums: &mut [[S::F; R]; T],
+) {
+    unroll!(span in [0, 1] {
+    if const { span < W::CODING.spans } {
+            let dots = s.dot::<W, R, T>(coding, span, weights, tokens);
+            for t in 0..T {
+                for r in 0..R {
+                    sums[t][r] = add_span(s, (coding, span), dots[t][r], &weights[r], &tokens[t], sums[t][r]);
+                }
+            }
+        }
+    });
+}
