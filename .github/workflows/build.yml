@@ -18,6 +18,8 @@ jobs:
       - run: cargo install --locked cargo-ndk --version ^4.1
       # The runner comes with an NDK, and names it in ANDROID_NDK_HOME.
       - run: android/build
+      - name: The binary stays under 10 MB
+        run: test "$(stat -c %s target/aarch64-linux-android/release/pudu)" -lt 10000000
       - uses: actions/upload-artifact@v4
         with:
           name: pudu-android-arm64

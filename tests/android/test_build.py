@@ -28,8 +28,3 @@ class Build(StandIn):
         self.assert_refused(self.android("build", STAND_IN_BINARY=self.elf("libOpenCL.so", 16384)), "libOpenCL.so")
         self.assert_refused(self.android("build", STAND_IN_BINARY=os.environ["PUDU_ARM"]), "system libraries")
         self.assert_refused(self.android("build", STAND_IN_BINARY="/bin/true"), "AArch64")
-
-    def test_a_binary_over_ten_megabytes_is_refused(self) -> None:
-        binary = self.elf("libc.so", 16384)
-        os.truncate(binary, 10_000_000)
-        self.assert_refused(self.android("build", STAND_IN_BINARY=binary), "10 MB")

@@ -1,5 +1,7 @@
 import os
+import pty
 import shutil
+import subprocess
 
 from stand_in import MODEL, ROOT, SERIAL, StandIn, program
 
@@ -8,9 +10,24 @@ PROMPT = 'it\'s "quoted" $(touch hit) `touch hit` \\ & * ~ !\n\nsecond line \N{D
 
 class Run(StandIn):
     def test_it_answers_as_the_binary_itself_does(self) -> None:
-        args = ("-m", MODEL, "-p", PROMPT, "-n", 6, "--temp", 0, "--json")
-        fields = self.output(self.android("run", *args)).split('"timings"')[0]
-        self.assertEqual(fields, self.direct(*args).split('"timings"')[0])
+        args = ("-m", MODEL, "-p", PROMPT, "-n", 12, "--seed", 1)
+        self.assertEqual(self.output(self.android("run", *args)), self.direct(*args))
+
+    def test_chat_gets_a_terminal(self) -> None:
+        keyboard, terminal = pty.openpty()
+        command = [str(ROOT / "android/run"), "chat", "-m", str(MODEL)]
+        (self.home / "template").write_text("{{ messages[-1].content }}")
+        command += ["--chat-template-file", "template"]
+        with subprocess.Popen(
+            command, stdin=terminal, stdout=terminal, stderr=terminal, cwd=self.home, env=self.env
+        ) as chat:
+            os.close(terminal)
+            screen = b""
+            while b"> " not in screen:
+                screen += os.read(keyboard, 4096)
+            os.write(keyboard, b"/exit\r")
+            self.assertEqual(chat.wait(timeout=60), 0)
+        os.close(keyboard)
 
     def test_a_prompt_arrives_intact(self) -> None:
         for prompt in (PROMPT, "-f", PROMPT * 1200):
