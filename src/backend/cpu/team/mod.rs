@@ -1,9 +1,9 @@
 //! The threads that share each phase of a forward pass.
 //!
-//! A token has some 150 phases, too many to wake a pool for. Rayon's workers join once, claim parts
-//! from a counter, and between phases spin briefly, then yield, then sleep. A phase ends when its
-//! parts are done, not when every worker has come by, so a preempted worker delays nobody unless it
-//! holds a part.
+//! A token has some 150 phases, too many to wake a pool for. Rayon's workers join once, and between
+//! phases spin briefly, then yield, then sleep. Each thread gets a run of parts and then takes from the
+//! others', which evens out unequal cores. A phase ends when its parts are done, not when every worker
+//! has come by, so a preempted worker delays nobody unless it is in the middle of a part.
 #![allow(unsafe_code)]
 
 mod parts;
@@ -13,6 +13,7 @@ mod tests;
 pub use parts::{Grid, Parts, Tile};
 
 use std::any::Any;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
@@ -28,85 +29,99 @@ const SPINS: usize = 200;
 /// Longer than sampling a token takes, so that workers stay awake while text is generated.
 const PATIENCE: Duration = Duration::from_millis(2);
 
-/// Does parts `from..to` as the thread with this number.
-type Phase<'a> = &'a (dyn Fn(std::ops::Range<usize>, usize) + Sync);
+/// Does a part, as the thread with this number.
+type Phase<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
-/// Keeps a busy atomic on a cache line of its own.
+/// Keeps a busy value on a cache line of its own.
 #[derive(Default)]
 #[repr(align(128))]
 struct Line<T>(T);
 
+/// A thread's run of parts: the end in the high half, the first unclaimed one in the low half.
+#[derive(Default)]
+struct Share(AtomicU64);
+
+impl Share {
+    fn set(&self, parts: Range<usize>) {
+        self.0.store((parts.end as u64) << 32 | parts.start as u64, Release);
+    }
+
+    fn is_empty(&self) -> bool {
+        let share = self.0.load(Relaxed);
+        share as u32 == (share >> 32) as u32
+    }
+
+    /// The owner takes from the front, so that it streams through memory; the others take from the back.
+    fn claim(&self, own: bool) -> Option<usize> {
+        let less = |share: u64| if own { share + 1 } else { share - (1 << 32) };
+        let share =
+            self.0.fetch_update(AcqRel, Relaxed, |share| (share >> 32 > share & 0xffff_ffff).then(|| less(share)));
+        share.ok().map(|share| if own { share as u32 } else { (share >> 32) as u32 - 1 } as usize)
+    }
+}
+
 #[derive(Default)]
 struct Seat {
+    share: Line<Share>,
     thread: OnceLock<Thread>,
     asleep: AtomicBool,
 }
 
 #[derive(Default)]
 struct Board {
-    /// The phase's number of parts in the high half, and the first unclaimed one in the low half.
-    claims: Line<AtomicU64>,
     finished: Line<AtomicUsize>,
-    /// Points to a [`Phase`]. Only whoever holds unfinished parts may follow it.
-    phase: AtomicPtr<()>,
+    /// Points to a [`Phase`]. Only whoever holds parts that are not counted as finished may follow it.
+    phase: Line<AtomicPtr<()>>,
     /// Threads that take part, the leader included.
     active: AtomicUsize,
     dismissed: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
+    /// The first is the leader's.
     seats: Vec<Seat>,
 }
 
 impl Board {
-    fn has_work_for(&self, thread: usize) -> bool {
-        let claims = self.claims.0.load(Relaxed);
-        (claims as u32) < (claims >> 32) as u32 && thread < self.active.load(Relaxed)
-    }
-
-    /// Does parts until none is left to claim.
+    /// Does the thread's own parts, then whatever is left of the others'.
     fn work(&self, thread: usize) {
-        let mut claims = self.claims.0.load(Relaxed);
-        loop {
-            let (count, next, active) = ((claims >> 32) as usize, claims as u32 as usize, self.active.load(Relaxed));
-            if next >= count || thread >= active {
-                return;
+        let active = self.active.load(Relaxed);
+        for owner in (thread..active).chain(0..thread.min(active)) {
+            let mut done = 0;
+            while let Some(part) = self.seats[owner].share.0.claim(owner == thread) {
+                // SAFETY: the leader keeps the phase alive until this part is counted as finished.
+                let phase = unsafe { *self.phase.0.load(Relaxed).cast::<Phase>() };
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| phase(part, thread))) {
+                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+                }
+                done += 1;
             }
-            // Long runs first, which stream through memory; short ones last, which even out unequal cores.
-            let share = (count - next).div_ceil(2 * active);
-            if let Err(newer) = self.claims.0.compare_exchange_weak(claims, claims + share as u64, AcqRel, Relaxed) {
-                claims = newer;
-                continue;
+            if done > 0 {
+                self.finished.0.fetch_add(done, Release);
             }
-            // SAFETY: the leader keeps the phase alive until these parts are counted as finished.
-            let phase = unsafe { *self.phase.load(Relaxed).cast::<Phase>() };
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| phase(next..next + share, thread))) {
-                *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
-            }
-            self.finished.0.fetch_add(share, Release);
-            claims = self.claims.0.load(Relaxed);
         }
     }
 
     fn serve(&self, thread: usize) {
-        let seat = &self.seats[thread - 1];
+        let seat = &self.seats[thread];
         seat.thread.get_or_init(std::thread::current);
-        let wanted = || self.has_work_for(thread) || self.dismissed.load(Relaxed);
+        let wanted = || !seat.share.0.is_empty() || self.dismissed.load(Relaxed);
         while !self.dismissed.load(Relaxed) {
-            self.work(thread);
-            if !wait(wanted, Some(PATIENCE)) {
-                seat.asleep.store(true, SeqCst);
-                // Pairs with `wake`: either the leader sees this seat asleep, or its work is seen here.
-                fence(SeqCst);
-                if !wanted() {
-                    std::thread::park();
-                }
-                seat.asleep.store(false, Relaxed);
+            if wait(wanted, Some(PATIENCE)) {
+                self.work(thread);
+                continue;
             }
+            seat.asleep.store(true, SeqCst);
+            // Pairs with `wake`: either the leader sees this seat asleep, or its share is seen here.
+            fence(SeqCst);
+            if !wanted() {
+                std::thread::park();
+            }
+            seat.asleep.store(false, Relaxed);
         }
     }
 
-    fn wake(&self, workers: usize) {
+    fn wake(&self, threads: usize) {
         fence(SeqCst);
-        for seat in self.seats[..workers].iter().filter(|seat| seat.asleep.load(Acquire)) {
+        for seat in self.seats[..threads].iter().filter(|seat| seat.asleep.load(Acquire)) {
             seat.thread.get().expect("set before the first sleep").unpark();
         }
     }
@@ -141,7 +156,7 @@ impl<S: Send> Team<S> {
     /// One thread for each scratch area. Worker `i` stays on `cores(i)`, where that names any.
     pub fn new(scratch: Vec<S>, cores: impl Fn(usize) -> Option<CoreSet>) -> Result<Team<S>> {
         let workers = scratch.len() - 1;
-        let seats = (0..workers).map(|_| Seat::default()).collect();
+        let seats = (0..=workers).map(|_| Seat::default()).collect();
         let board = Arc::new(Board { seats, active: scratch.len().into(), ..Board::default() });
         let builder =
             rayon::ThreadPoolBuilder::new().num_threads(workers).thread_name(|i| format!("pudu-cpu-{}", i + 1));
@@ -169,24 +184,25 @@ impl<S: Send> Team<S> {
     /// Runs `work` on every part and returns when all are done. A panic in any thread resumes here.
     pub fn for_each<P: Parts>(&mut self, parts: P, work: impl Fn(P::Part, &mut S) + Sync) {
         let scratch = &self.scratch;
-        self.run(parts.count(), &|indices, thread| {
+        self.run(parts.count(), &|index, thread| {
             let mut scratch = scratch[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
-            for index in indices {
-                // SAFETY: `run` gives out each index below the count once.
-                work(unsafe { parts.take(index) }, &mut scratch);
-            }
+            // SAFETY: `run` gives out each index below the count once.
+            work(unsafe { parts.take(index) }, &mut scratch);
         });
     }
 
     fn run(&self, count: usize, phase: Phase) {
-        let board = &*self.board;
-        if count == 1 || self.threads() == 1 {
-            return phase(0..count, 0);
+        let (board, threads) = (&*self.board, self.threads().min(count));
+        if threads <= 1 {
+            return (0..count).for_each(|part| phase(part, 0));
         }
+        assert!(u32::try_from(count).is_ok());
         board.finished.0.store(0, Relaxed);
-        board.phase.store((&raw const phase).cast_mut().cast(), Relaxed);
-        board.claims.0.store(u64::from(u32::try_from(count).expect("parts are rows or tokens")) << 32, Release);
-        board.wake(self.threads() - 1);
+        board.phase.0.store((&raw const phase).cast_mut().cast(), Relaxed);
+        for (thread, seat) in board.seats[..threads].iter().enumerate().rev() {
+            seat.share.0.set((count * thread).div_ceil(threads)..(count * (thread + 1)).div_ceil(threads));
+        }
+        board.wake(threads);
         board.work(0);
         wait(|| board.finished.0.load(Acquire) == count, None);
         let panic = board.panic.lock().unwrap_or_else(PoisonError::into_inner).take();

@@ -43,7 +43,7 @@ fn a_workers_panic_reaches_the_leader_and_the_team_goes_on() {
 fn idle_workers_sleep_and_wake_for_the_next_phase() {
     let mut team = team(3);
     for _ in 0..2 {
-        let all_asleep = || team.board.seats.iter().all(|seat| seat.asleep.load(SeqCst));
+        let all_asleep = || team.board.seats[1..].iter().all(|seat| seat.asleep.load(SeqCst));
         assert!(wait(all_asleep, Some(Duration::from_secs(20))));
         let barrier = std::sync::Barrier::new(3);
         team.for_each(Grid::rows(&mut [0; 3], 1, 1), |_, _| _ = barrier.wait());
