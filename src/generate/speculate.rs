@@ -12,9 +12,11 @@ const LONGEST: usize = 6;
 /// Before anything is seen, the odds of a right guess after a match of each length.
 const FIRST_ODDS: [f32; LONGEST + 1] = [0.0, 0.15, 0.3, 0.5, 0.65, 0.75, 0.85];
 /// Until it is measured, what one more token adds to the time of a pass.
-const FIRST_COST: f32 = 0.2;
+const FIRST_COST: f32 = 0.35;
 /// How far one observation moves an estimate.
 const LEARNING: f32 = 0.15;
+/// Long matches that go undrafted before the costs are measured anew.
+const PATIENCE: usize = 16;
 
 /// The last `length` tokens also came just before position `next`.
 #[derive(Clone, Copy, Default)]
@@ -32,6 +34,8 @@ pub struct Speculator {
     step: f32,
     /// Seconds for a pass over one token.
     single: f32,
+    /// Counts up to [`PATIENCE`].
+    declined: usize,
     /// The speed-up that a draft must promise.
     margin: f32,
 }
@@ -45,6 +49,7 @@ impl Speculator {
             costs: [None; DECODE_OUTPUTS],
             step: FIRST_COST,
             single: f32::INFINITY,
+            declined: 0,
             margin: if recurrent { 1.35 } else { 1.1 },
         }
     }
@@ -82,8 +87,14 @@ impl Speculator {
         if drafted == 0 {
             // The first pass may have handed the cache over, so one that is much faster replaces it.
             self.single = if seconds < self.single / 1.5 { seconds } else { learnt(self.single, seconds) };
+            // Declining the best kind of match may rest on one unlucky timing, so in time it is tried again.
+            self.declined += usize::from(self.found.length == LONGEST);
+            if self.declined == PATIENCE {
+                (self.costs, self.step, self.declined) = ([None; DECODE_OUTPUTS], FIRST_COST, 0);
+            }
         } else {
-            let cost = learnt(self.cost(drafted), (seconds / self.single).max(1.0));
+            let seen = (seconds / self.single).clamp(1.0, 1.0 + drafted as f32);
+            let cost = self.costs[drafted].map_or(seen, |known| learnt(known, seen));
             self.costs[drafted] = Some(cost);
             self.step = (cost - 1.0) / drafted as f32;
         }
@@ -116,7 +127,7 @@ mod tests {
     use super::*;
 
     /// The tokens drafted while `answer` is generated, where a pass takes `cost(drafted)` milliseconds.
-    fn drafted(prompt: &[u32], answer: &[u32], cost: impl Fn(usize) -> u64) -> usize {
+    fn drafted(prompt: &[u32], answer: &[u32], mut cost: impl FnMut(usize) -> u64) -> usize {
         let mut history = prompt.to_vec();
         let (mut speculator, mut total) = (Speculator::new(&history, false), 0);
         speculator.timed(0, Duration::from_millis(cost(0)));
@@ -136,8 +147,8 @@ mod tests {
         assert_eq!(Speculator::new(&history, false).draft(&mut history, 3), 3);
         assert_eq!(history[17..], [7, 8, 9]);
         let mut repeating = [7, 8].repeat(4);
-        assert_eq!(Speculator::new(&repeating, false).draft(&mut repeating, 4), 4);
-        assert_eq!(repeating, [7, 8].repeat(6));
+        assert_eq!(Speculator::new(&repeating, false).draft(&mut repeating, 3), 3);
+        assert_eq!(repeating, [7, 8].repeat(6)[..11]);
     }
 
     #[test]
@@ -149,5 +160,12 @@ mod tests {
         assert!(drafted(prompt, prompt, cheap) > 3000);
         assert!(drafted(prompt, other, cheap) < 50);
         assert!(drafted(prompt, prompt, |drafted| 10 * (1 + drafted as u64)) < 300);
+    }
+
+    #[test]
+    fn one_preempted_pass_does_not_end_it() {
+        let (text, mut unlucky): (Vec<u32>, _) = ((0..500).collect(), true);
+        let cost = |drafted| if drafted > 0 && std::mem::take(&mut unlucky) { 1000 } else { 10 + drafted as u64 };
+        assert!(drafted(&text, &text, cost) > 3000);
     }
 }
