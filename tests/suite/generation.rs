@@ -98,17 +98,15 @@ fn constrained_output_conforms_or_the_run_fails() {
 #[test]
 fn speculation_changes_no_token() {
     for model in [LLAMA, "arch/gemma3", "arch/gemma4", "arch/lfm2", "arch/qwen35"] {
-        // A few likely tokens make a text that repeats itself, though not reliably.
-        let likely = ["-p", "ABABABABAB", "-l", "65+14", "-l", "66+10", "-n", "120", "-b", "6", "--logprobs", "0"];
-        let (mut drafted, mut accepted) = (0, 0);
-        for sampling in [&["--temp", "0", "--frequency-penalty", "0.1"][..], &["--temp", "1.5", "--min-p", "0"]] {
-            let flags = [&likely[..], sampling].concat();
+        // Runs of "A" that the penalty breaks at the twelfth, which falls inside the first draft.
+        let runs = ["-p", "AAAAAAAA", "-l", "65+460", "--frequency-penalty", "40", "--repeat-last-n", "12"];
+        for temperature in ["0", "1.5"] {
+            let flags = [&runs[..], &["--temp", temperature, "-n", "120", "-b", "6", "--logprobs", "0"]].concat();
             let (with, without) = (answer(model, &flags), answer(model, &[&flags[..], &["--no-speculate"]].concat()));
-            assert_eq!(with["logprobs"], without["logprobs"], "{model} {sampling:?}");
+            assert_eq!(with["logprobs"], without["logprobs"], "{model} at {temperature}");
             assert_eq!(without["drafted_tokens"], 0);
-            drafted += with["drafted_tokens"].as_u64().unwrap();
-            accepted += with["accepted_tokens"].as_u64().unwrap();
+            let [accepted, drafted] = ["accepted_tokens", "drafted_tokens"].map(|key| with[key].as_u64().unwrap());
+            assert!(0 < accepted && accepted < drafted, "{model}: {accepted} of {drafted} guesses were right");
         }
-        assert!(0 < accepted && accepted < drafted, "{model}: {accepted} of {drafted} guesses were right");
     }
 }
