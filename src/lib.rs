@@ -35,6 +35,7 @@ pub use backend::cpu::Isa;
 #[doc(hidden)]
 pub use backend::cpu::repeat_product;
 pub use backend::opencl::Fp16;
+pub use backend::qnn::{Backend as QnnBackend, Options as Qnn};
 pub use engine::{DecodeOn, Placement, Settings};
 pub use generate::{
     Cancel, Completion, Constraint, Logprob, Prompt, Request, Sampling, Session, StopReason, TokenLogprobs,

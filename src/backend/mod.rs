@@ -2,11 +2,14 @@
 
 pub mod cpu;
 pub mod opencl;
+pub mod qnn;
 
 use std::ops::Range;
 
 use anyhow::Result;
 use half::f16;
+
+use crate::model::Matrix;
 
 /// The part of a model that one stage runs, and the sizes that it prepares for.
 #[derive(Clone, Debug)]
@@ -41,6 +44,8 @@ pub struct Batch<'a> {
     /// How many of the last tokens need logits. Past `Model::last_stateful_layer`, only their rows count.
     pub outputs: usize,
     pub result: Output<'a>,
+    /// Only a prompt's products go to an [`Accelerator`].
+    pub is_prompt: bool,
 }
 
 /// Where the stage with the head puts its result, for each of `Batch::outputs` tokens.
@@ -78,6 +83,14 @@ pub trait Stage: Send {
 
     /// The reverse of `export`. The caller has checked that `state` has the layer's kind and sizes.
     fn import(&mut self, layer: usize, positions: Range<usize>, state: &LayerState) -> Result<()>;
+}
+
+/// A device that runs no layers, but multiplies some matrices for the stage that does.
+pub trait Accelerator: Send {
+    fn takes(&self, matrix: &Matrix) -> bool;
+
+    /// `out = matrix · input`, where both have a row for each token.
+    fn multiply(&mut self, matrix: &Matrix, input: &[f32], out: &mut [f32]) -> Result<()>;
 }
 
 /// One row of `pudu check`: a kernel held against the scalar reference.

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::flags::Gpu;
 use crate::backend::opencl::{self, Device};
-use crate::backend::{Verdict, cpu};
+use crate::backend::{Verdict, cpu, qnn};
 use crate::image;
 use crate::text::printable;
 
@@ -15,6 +15,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let qnn = args.gpu.settings().qnn.as_ref().map(qnn::Device::open).transpose()?;
     say!("{}", row(["back end", "kernel", "variant", "result"]))?;
     let mut verdicts = shown(cpu::check())?;
     verdicts.extend(shown(image::check::on_cpu())?);
@@ -29,6 +30,10 @@ pub fn run(args: Args) -> Result<()> {
             return Err(cause);
         }
         Err(cause) => say!("{}", row(["opencl", "-", "-", &format!("not checked: {cause:#}")]))?,
+    }
+    if let Some(device) = qnn {
+        note!("checking {}", device.describe());
+        verdicts.extend(shown(device.check())?);
     }
     let failed = verdicts.iter().filter(|verdict| verdict.outcome.is_err()).count();
     say!("{} passed, {failed} failed", verdicts.len() - failed)?;

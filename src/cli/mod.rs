@@ -22,9 +22,9 @@ mod tune;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 
-use crate::backend::opencl;
+use crate::backend::{opencl, qnn};
 use crate::text::printable;
 use console::Exit;
 
@@ -66,7 +66,7 @@ enum Command {
     Tokenize(tokenize::Args),
     /// List a file's metadata and tensors
     Inspect(flags::Source),
-    /// List the CPU's instruction sets and the OpenCL devices
+    /// List the CPU's instruction sets, the OpenCL devices and QNN's back ends
     Devices(flags::Gpu),
     /// Test every kernel against the scalar reference
     Check(check::Args),
@@ -116,5 +116,13 @@ fn devices(gpu: &flags::Gpu) -> Result<()> {
     let names: Vec<_> = Isa::available().iter().map(Isa::to_string).collect();
     let Threads { prefill, decode } = Threads::detect();
     say!("CPU: {} of {}; threads: {decode} for generation, {prefill} for the prompt", Isa::best(), names.join(", "))?;
+    for &backend in qnn::Backend::value_variants().iter().filter(|&&one| gpu.qnn.is_none_or(|asked| asked == one)) {
+        let Some(folder) = gpu.qnn_dir.clone() else {
+            say!("QNN: not tried without --qnn-dir")?;
+            break;
+        };
+        let line = qnn::Device::open(&qnn::Options { backend, folder }).map(|device| device.describe() + ": works");
+        say!("{}", printable(&line.unwrap_or_else(|cause| format!("{cause:#}"))))?;
+    }
     opencl::survey(&gpu.settings().opencl()).to_string().lines().try_for_each(|line| say!("{}", printable(line)))
 }

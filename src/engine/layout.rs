@@ -9,10 +9,10 @@ use serde::Serialize;
 
 use super::plan::Plan;
 use super::{DecodeOn, Settings, Weights};
-use crate::backend::Span;
 use crate::backend::cpu::{self, Isa, Threads};
 use crate::backend::opencl::{self, Device};
-use crate::model::Model;
+use crate::backend::{Span, qnn};
+use crate::model::{Matrix, Model};
 use crate::system;
 
 const DEFAULT_CONTEXT: usize = 4096;
@@ -30,6 +30,8 @@ pub struct Layout {
     pub isa: Isa,
     pub threads: Threads,
     pub gpu: Option<Offload>,
+    /// Multiplies for the first stage.
+    pub qnn: Option<Arc<qnn::Device>>,
     /// What `-ngl auto` came to.
     origin: &'static str,
     /// Where the result differs from what was asked for.
@@ -49,6 +51,7 @@ impl Layout {
         let model = &weights.model;
         let mut layout = Layout::on_cpu(model, settings)?;
         layout.notes.extend(weights.note.map(String::from));
+        layout.qnn = settings.qnn.as_ref().map(qnn::Device::open).transpose()?.map(Arc::new);
         let plan = Plan::saved(weights, settings);
         if let Some(plan) = &plan {
             layout.threads = Threads { prefill: plan.prompt_threads, decode: plan.threads };
@@ -71,7 +74,9 @@ impl Layout {
                 layout.offload(model, device, count, settings.decode_on.unwrap_or(DecodeOn::Gpu));
                 layout.origin = "";
             }
-            (None, None) if layout.origin.is_empty() => layout.origin = "; `pudu tune` may find a faster plan",
+            (None, None) if layout.origin.is_empty() && layout.qnn.is_none() => {
+                layout.origin = "; `pudu tune` may find a faster plan"
+            }
             (None, None) => {}
         }
         layout.fit(model, settings.context.is_none(), system::available_memory().unwrap_or(u64::MAX))?;
@@ -98,6 +103,7 @@ impl Layout {
             isa: settings.isa.unwrap_or_else(Isa::best),
             threads: Threads::detect(),
             gpu: None,
+            qnn: None,
             origin: "",
             notes,
         };
@@ -131,8 +137,9 @@ impl Layout {
             if !may_shrink || self.context <= SMALLEST_CONTEXT {
                 let (context, needed, free) = (self.context, mib(self.memory(model)), mib(available));
                 let flags = if self.gpu.is_some() { "-c, -b or -ngl" } else { "-c or -b" };
+                let qnn = if self.qnn.is_some() { ", or leave out QNN, which copies the weights" } else { "" };
                 bail!(
-                    "a context of {context} needs {needed} MiB of memory, and {free} MiB are available: lower {flags}"
+                    "a context of {context} needs {needed} MiB of memory, and {free} MiB are available: lower {flags}{qnn}"
                 );
             }
             self.context = (self.context / 2).max(SMALLEST_CONTEXT);
@@ -149,6 +156,7 @@ impl Layout {
     pub(super) fn memory(&self, model: &Model) -> u64 {
         let mut total = cpu::memory_needed(model, &self.cpu_span(model));
         total += (self.batch * (model.width + model.per_layer_width()) * size_of::<f32>()) as u64;
+        total += self.qnn.as_ref().map_or(0, |qnn| qnn.memory_needed(&self.qnn_matrices(model), self.batch));
         if let Some(gpu) = &self.gpu {
             if gpu.device.shares_host_memory() {
                 total += opencl::memory_needed(model, &self.gpu_span(model, gpu));
@@ -168,6 +176,17 @@ impl Layout {
         }
     }
 
+    /// The matrices of the first stage, but for the head's.
+    fn cpu_matrices<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Matrix> {
+        let layers = model.layers[self.cpu_span(model).layers].iter().flat_map(|layer| layer.linears());
+        layers.chain(model.embedding.per_layer.iter().map(|input| &input.projection)).map(|linear| &linear.weight)
+    }
+
+    /// Those that QNN takes. The head is not worth a copy: a prompt needs it for one token.
+    pub(super) fn qnn_matrices<'a>(&self, model: &'a Model) -> Vec<&'a Matrix> {
+        self.cpu_matrices(model).filter(|matrix| self.qnn.as_ref().is_some_and(|qnn| qnn.takes(matrix))).collect()
+    }
+
     pub(super) fn gpu_span(&self, model: &Model, gpu: &Offload) -> Span {
         Span { embeds: false, layers: gpu.cut..model.layers.len(), ..self.whole_span(model) }
     }
@@ -178,11 +197,15 @@ impl Layout {
 
     pub fn placement(&self, model: &Model) -> Placement {
         let layers = model.layers.len() + 1;
+        let qnn_matrices = self.qnn_matrices(model).len();
         Placement {
             layers,
             gpu_layers: self.gpu.as_ref().map_or(0, |gpu| layers - gpu.cut),
             device: self.gpu.as_ref().map(|gpu| gpu.device.describe()),
             decode_on: self.gpu.as_ref().map_or(DecodeOn::Cpu, |gpu| gpu.decode_on),
+            qnn: self.qnn.as_ref().map(|qnn| qnn.describe()),
+            qnn_matrices,
+            cpu_matrices: self.cpu_matrices(model).count() + usize::from(self.gpu.is_none()) - qnn_matrices,
             isa: self.isa.to_string(),
             threads: self.threads.decode,
             prompt_threads: self.threads.prefill,
@@ -215,6 +238,12 @@ pub struct Placement {
     pub device: Option<String>,
     /// Where generation runs.
     pub decode_on: DecodeOn,
+    /// The QNN back end, if one is used.
+    pub qnn: Option<String>,
+    /// How many of the prompt's matrices QNN multiplies.
+    pub qnn_matrices: usize,
+    /// How many the CPU does.
+    pub cpu_matrices: usize,
     /// The CPU's instruction set.
     pub isa: String,
     /// Threads for generation.
@@ -253,6 +282,9 @@ impl fmt::Display for Placement {
             if self.decode_on == DecodeOn::Cpu {
                 write!(f, "; after the prompt, all on the CPU")?;
             }
+        }
+        if let Some(qnn) = &self.qnn {
+            write!(f, "; the prompt's matrices: {} on {qnn}, {} on the CPU", self.qnn_matrices, self.cpu_matrices)?;
         }
         write!(f, "; context {}{}", self.context, self.origin)
     }

@@ -107,10 +107,12 @@ impl Engine {
 
     fn with_layout(model: &Arc<Model>, mut layout: Layout) -> Result<Engine> {
         let (isa, threads) = (layout.isa, layout.threads);
-        let on_cpu = |span: Span| -> Result<(Span, Box<dyn Stage>)> {
-            Ok((span.clone(), Box::new(CpuStage::new(model.clone(), span, isa, threads)?)))
-        };
-        let mut stages = Pipeline(vec![on_cpu(layout.cpu_span(model))?]);
+        let on_cpu = |span: Span| CpuStage::new(model.clone(), span, isa, threads);
+        let mut first = on_cpu(layout.cpu_span(model))?;
+        if let Some(qnn) = &layout.qnn {
+            first.attach(qnn.load(&layout.qnn_matrices(model))?);
+        }
+        let mut stages = Pipeline(vec![(layout.cpu_span(model), Box::new(first))]);
         let mut standby = None;
         if let Some(gpu) = &layout.gpu {
             let span = layout.gpu_span(model, gpu);
@@ -118,7 +120,7 @@ impl Engine {
             layout.notes.extend_from_slice(stage.notes());
             stages.0.push((span, Box::new(stage)));
             if gpu.decode_on == DecodeOn::Cpu {
-                let stages = Pipeline(vec![on_cpu(layout.whole_span(model))?]);
+                let stages = Pipeline(vec![(layout.whole_span(model), Box::new(on_cpu(layout.whole_span(model))?))]);
                 standby = Some(Standby { stages, phase: Phase::Decode, synced: 0 });
             }
         }
@@ -179,14 +181,14 @@ impl Engine {
         ensure!(self.tokens.len() + ids.len() <= context, "the context of {context} tokens is full");
         let outcome = self.hand_over(phase).and_then(|()| {
             let (front, last) = ids.split_at(ids.len().saturating_sub(batch));
-            front.chunks(batch).try_for_each(|chunk| self.pass(chunk, Want::Nothing))?;
-            self.pass(last, want)
+            front.chunks(batch).try_for_each(|chunk| self.pass(phase, chunk, Want::Nothing))?;
+            self.pass(phase, last, want)
         });
         // A pass that broke off leaves some layers ahead of the others.
         outcome.inspect_err(|_| self.truncate(0))
     }
 
-    fn pass(&mut self, ids: &[u32], want: Want) -> Result<()> {
+    fn pass(&mut self, phase: Phase, ids: &[u32], want: Want) -> Result<()> {
         let vocab = self.vocab();
         let (outputs, result) = match want {
             Want::Nothing => (0, Output::Logits(&mut [])),
@@ -200,6 +202,7 @@ impl Engine {
             per_layer: &mut self.per_layer[..ids.len() * self.model.per_layer_width()],
             outputs,
             result,
+            is_prompt: phase == Phase::Prompt,
         };
         for (span, stage) in &mut self.stages.0 {
             if outputs > 0 || span.layers.start <= self.model.last_stateful_layer() {

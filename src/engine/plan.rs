@@ -35,7 +35,7 @@ pub struct GpuPlan {
 impl Plan {
     /// The plan for `-ngl auto`. A missing or damaged plan is no plan.
     pub fn saved(weights: &Weights, settings: &Settings) -> Option<Plan> {
-        if settings.gpu_layers.is_some() {
+        if settings.gpu_layers.is_some() || settings.qnn.is_some() {
             return None;
         }
         serde_json::from_slice(&std::fs::read(path(weights, settings).ok()?).ok()?).ok()

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::cpu::Isa;
 use crate::backend::opencl::{self, Fp16};
+use crate::backend::qnn;
 
 /// How to load a model. The default suits most devices; `None` always means "choose for me".
 #[derive(Clone, Default)]
@@ -33,6 +34,9 @@ pub struct Settings {
     pub opencl_library: Option<PathBuf>,
     /// Whether the GPU may compute in half precision.
     pub gpu_fp16: Fp16,
+    /// Has Qualcomm's QNN multiply the prompt's matrices, in the layers that are not on OpenCL. The first load
+    /// with it sets environment variables for its libraries, so no other thread may read those from C meanwhile.
+    pub qnn: Option<qnn::Options>,
     /// Read the file into memory instead of mapping it.
     pub no_mmap: bool,
     /// There will be one prompt, so [`DecodeOn::Cpu`] may free the GPU's copy of the weights after it.

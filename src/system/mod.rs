@@ -3,14 +3,20 @@
 pub mod affinity;
 mod atomic;
 mod cache;
+mod cache_file;
 mod calls;
 mod confine;
+mod libraries;
 mod memory;
 mod signals;
 
 pub use atomic::{remove_unfinished, write_atomically};
 pub use cache::cache_dir;
+pub use cache_file::CacheFile;
 pub use calls::{is_on_fuse, local_time, lock, try_lock};
 pub use confine::confined;
+pub use libraries::without_stdout;
+#[cfg(feature = "qnn")]
+pub use libraries::{load_for_good, set_variable};
 pub use memory::available_memory;
 pub use signals::{TerminalModes, exit_now, on_termination};

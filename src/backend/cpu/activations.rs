@@ -12,6 +12,8 @@ pub struct Activations {
     floats: Buffer<f32>,
     quantised: Buffer<Quantised>,
     tokens: usize,
+    /// An accelerator reads floats, whatever the format of its matrices.
+    pub always_floats: bool,
 }
 
 /// How threads share the filling.
@@ -25,7 +27,7 @@ pub type Grids<'a> = (Grid<'a, f32>, Grid<'a, Quantised>);
 impl Activations {
     pub fn new(batch: usize, columns: usize) -> Result<Activations> {
         let quantised = Buffer::new((batch + MAX_TILE) * columns.div_ceil(GROUP))?;
-        Ok(Activations { floats: Buffer::new(batch * columns)?, quantised, tokens: 0 })
+        Ok(Activations { floats: Buffer::new(batch * columns)?, quantised, tokens: 0, always_floats: false })
     }
 
     pub fn input(&self) -> Input<'_> {
@@ -50,7 +52,7 @@ impl Activations {
             Cut::Bands => (Grid::columns(floats, columns, BAND), Grid::columns(quantised, tile_len, tile)),
         };
         let wanted = |float| readers.iter().any(|reader| reader.weight.kind().is_float() == float);
-        (Writer { kernels, tokens, floats: wanted(true), quantised: wanted(false) }, grids)
+        (Writer { kernels, tokens, floats: self.always_floats || wanted(true), quantised: wanted(false) }, grids)
     }
 }
 

@@ -6,6 +6,7 @@ mod buffer;
 mod cache;
 mod check;
 mod kernel;
+mod offload;
 mod pass;
 mod recurrent;
 mod stage;

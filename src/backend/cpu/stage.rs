@@ -13,7 +13,7 @@ use super::pass::{Memory, Pass, Tokens};
 use super::recurrent::Recurrent;
 use super::topology::{CoreSet, Threads, Topology};
 use super::workspace::{Sizes, Workspace};
-use crate::backend::{Batch, LayerState, Span, Stage};
+use crate::backend::{Accelerator, Batch, LayerState, Span, Stage};
 use crate::model::{Mixer, Model};
 
 pub struct CpuStage {
@@ -46,6 +46,11 @@ impl CpuStage {
             logits: Buffer::new(MAX_TILE * model.vocab())?,
         };
         Ok(CpuStage { model, span, threads, cores: topology.cores_for(0), pass })
+    }
+
+    /// Leaves the prompt's products to `accelerator`, for the matrices that it takes.
+    pub fn attach(&mut self, accelerator: Box<dyn Accelerator>) {
+        self.pass.workspace.attach(accelerator);
     }
 
     fn recurrent_states(&mut self) -> impl Iterator<Item = &mut Recurrent> {
@@ -81,6 +86,7 @@ impl Stage for CpuStage {
         let _pinned = self.cores.as_ref().map(CoreSet::pin);
         let (model, pass) = (&*self.model, &mut self.pass);
         pass.workspace.team.use_threads(if count == 1 { self.threads.decode } else { self.threads.prefill });
+        pass.workspace.offload.wanted = batch.is_prompt;
         if self.span.embeds {
             pass.embed(model, batch);
         }
@@ -105,7 +111,7 @@ impl Stage for CpuStage {
                 pass.head(model, wanted.hidden, &mut batch.result);
             }
         }
-        Ok(())
+        pass.workspace.offload.outcome()
     }
 
     fn save(&mut self) -> Result<()> {

@@ -4,10 +4,11 @@ use anyhow::Result;
 
 use super::activations::{Activations, Cut};
 use super::kernel::{self, BAND, Curve, Input, Kernels, MAX_QUERIES, MAX_TILE, Sums, vector};
+use super::offload::{Offload, Ready};
 use super::team::{Grid, Team};
 use super::topology::Topology;
 use super::{buffer::Buffer, cache::padded};
-use crate::backend::Span;
+use crate::backend::{Accelerator, Span};
 use crate::model::{Linear, Mixer, Model, Norm};
 
 /// The widest rows that a stage's buffers must hold.
@@ -68,6 +69,7 @@ pub struct Workspace {
     /// What the next product multiplies.
     input: Activations,
     spare: Activations,
+    pub offload: Offload,
 }
 
 impl Workspace {
@@ -79,7 +81,12 @@ impl Workspace {
         };
         let team = Team::new((0..threads).map(scratch).collect::<Result<_>>()?, |thread| topology.cores_for(thread))?;
         let activations = || Activations::new(sizes.batch, sizes.columns);
-        Ok(Workspace { kernels, team, input: activations()?, spare: activations()? })
+        Ok(Workspace { kernels, team, input: activations()?, spare: activations()?, offload: Offload::default() })
+    }
+
+    pub fn attach(&mut self, accelerator: Box<dyn Accelerator>) {
+        self.offload.accelerator = Some(accelerator);
+        (self.input.always_floats, self.spare.always_floats) = (true, true);
     }
 
     /// Makes `values`, a row for each token and normalised if there is a norm, the input of `readers`.
@@ -100,12 +107,13 @@ impl Workspace {
     pub fn project<'a>(&mut self, linears: &[&Linear], out: &'a mut [f32]) -> &'a mut [f32] {
         let (kernels, input, width) = (self.kernels, self.input.input(), Layout::width(linears));
         let out = &mut out[..input.tokens * width];
+        let ready = self.offload.multiply(linears.iter().copied(), input);
         self.team.for_each(Grid::columns(out, width, BAND), |mut tile, Scratch { product, sums, .. }| {
             let (mut index, mut band) = (0, tile.columns().start / BAND);
             while let Some(later) = band.checked_sub(linears[index].weight.rows().div_ceil(BAND)) {
                 (index, band) = (index + 1, later);
             }
-            let sums = multiply(kernels, linears[index], band, input, product, &mut sums[0]);
+            let sums = multiply(kernels, linears[index], band, input, ready, product, &mut sums[0]);
             for ((_, row), sums) in tile.each_row().zip(sums) {
                 match <&mut Sums>::try_from(&mut *row) {
                     Ok(whole) => *whole = *sums,
@@ -120,15 +128,17 @@ impl Workspace {
     /// rows in between never leave the cache as floats.
     pub fn gate(&mut self, first: &Linear, curve: Curve, factor: Factor, reader: &Linear) {
         let (kernels, input) = (self.kernels, self.input.input());
+        let second = if let Factor::Product(second) = factor { Some(second) } else { None };
+        let ready = self.offload.multiply([first].into_iter().chain(second), input);
         let (writer, grids) = self.spare.prepare(kernels, input.tokens, &[reader], Cut::Bands);
         self.team.for_each(grids, |part, Scratch { product, sums: [sums, factors], .. }| {
             let (columns, band) = (part.0.columns(), part.0.columns().start / BAND);
-            let sums = multiply(kernels, first, band, input, product, sums);
+            let sums = multiply(kernels, first, band, input, ready, product, sums);
             kernels.activate(curve, sums.as_flattened_mut());
             match factor {
                 Factor::One => {}
                 Factor::Product(second) => {
-                    let factors = multiply(kernels, second, band, input, product, factors);
+                    let factors = multiply(kernels, second, band, input, ready, product, factors);
                     vector::multiply(sums.as_flattened_mut(), factors.as_flattened());
                 }
                 Factor::Rows { values, stride } => {
@@ -168,10 +178,13 @@ fn multiply<'a>(
     linear: &Linear,
     band: usize,
     input: Input,
+    ready: Ready,
     scratch: &mut kernel::Scratch,
     sums: &'a mut [Sums],
 ) -> &'a mut [Sums] {
-    kernels.product(&linear.weight, band, input, scratch, sums);
+    if !ready.fill(linear, band, sums) {
+        kernels.product(&linear.weight, band, input, scratch, sums);
+    }
     let sums = &mut sums[..input.tokens];
     if let Some(bias) = &linear.bias {
         sums.iter_mut().for_each(|sums| vector::add(sums, &bias[band * BAND..]));

@@ -8,6 +8,7 @@ use clap::Args;
 
 use crate::backend::cpu::Isa;
 use crate::backend::opencl::Fp16;
+use crate::backend::qnn;
 use crate::cli::console::Bar;
 use crate::engine::{DecodeOn, Settings};
 use crate::import;
@@ -45,11 +46,19 @@ pub struct Gpu {
     /// Whether the GPU may compute in half precision
     #[arg(long, default_value = "auto", value_name = "auto|on|off", hide_possible_values = true)]
     gpu_fp16: Fp16,
+    /// Multiply the prompt's matrices with this back end of Qualcomm's QNN; htp is the NPU [default: htp]
+    #[arg(long, value_name = "htp|gpu|cpu", hide_possible_values = true, requires = "qnn_dir")]
+    pub qnn: Option<qnn::Backend>,
+    /// Use QNN, from the libraries in this folder
+    #[arg(long, value_name = "DIR")]
+    pub qnn_dir: Option<PathBuf>,
 }
 
 impl Gpu {
     pub fn settings(&self) -> Settings {
+        let backend = self.qnn.unwrap_or(qnn::Backend::Htp);
         Settings {
+            qnn: self.qnn_dir.clone().map(|folder| qnn::Options { backend, folder }),
             device: self.device.clone(),
             opencl_library: self.opencl_lib.clone(),
             gpu_fp16: self.gpu_fp16,
