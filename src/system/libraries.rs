@@ -2,31 +2,30 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::Result;
 
-/// Runs `work`, and discards what C code writes to stdout meanwhile. Rust code that writes there waits.
-pub fn without_stdout<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    struct Restore(OwnedFd);
+/// Runs `work`, and discards what C code writes to stdout and stderr meanwhile. Rust code that writes there waits.
+pub fn silenced<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    struct Restore([OwnedFd; 2]);
     impl Drop for Restore {
         fn drop(&mut self) {
-            point_stdout_at(&self.0);
+            redirect(self.0.each_ref());
         }
     }
-    let mut stdout = std::io::stdout().lock();
-    stdout.flush()?;
-    let _restore = Restore(stdout.as_fd().try_clone_to_owned()?);
-    point_stdout_at(&File::options().write(true).open("/dev/null")?.into());
+    let (out, errors) = (std::io::stdout().lock(), std::io::stderr().lock());
+    let _restore = Restore([out.as_fd().try_clone_to_owned()?, errors.as_fd().try_clone_to_owned()?]);
+    redirect([&File::options().write(true).open("/dev/null")?.into(); 2]);
     work()
 }
 
-fn point_stdout_at(file: &OwnedFd) {
-    // SAFETY: a null stream flushes all of C's buffers, and `file` is open. Stdout stays open throughout.
+fn redirect([out, errors]: [&OwnedFd; 2]) {
+    // SAFETY: a null stream flushes all of C's buffers. Both files are open, and so both streams stay open.
     unsafe {
         libc::fflush(std::ptr::null_mut());
-        libc::dup2(file.as_raw_fd(), libc::STDOUT_FILENO);
+        libc::dup2(out.as_raw_fd(), libc::STDOUT_FILENO);
+        libc::dup2(errors.as_raw_fd(), libc::STDERR_FILENO);
     }
 }
 

@@ -15,7 +15,7 @@ pub use cache::cache_dir;
 pub use cache_file::CacheFile;
 pub use calls::{is_on_fuse, local_time, lock, try_lock};
 pub use confine::confined;
-pub use libraries::without_stdout;
+pub use libraries::silenced;
 #[cfg(feature = "qnn")]
 pub use libraries::{load_for_good, set_variable};
 pub use memory::available_memory;

@@ -11,5 +11,6 @@ mod library;
 mod opencl;
 mod opencl_faults;
 mod placement;
+mod qnn;
 mod reuse;
 mod support;

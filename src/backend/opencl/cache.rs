@@ -4,12 +4,9 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use sha2::{Digest, Sha256};
-
-use crate::system;
+use crate::system::{self, CacheFile};
 
 /// The file of the build that is under way, or -1.
 static BUILDING: AtomicI32 = AtomicI32::new(-1);
@@ -29,29 +26,16 @@ pub enum Record {
     Failed(String),
 }
 
-pub struct Entry {
-    key: [u8; 32],
-    path: Option<PathBuf>,
-}
+pub struct Entry(CacheFile);
 
 impl Entry {
     /// `identity` is everything that the outcome depends on.
     pub fn new(identity: &[&str]) -> Entry {
-        let key: [u8; 32] = Sha256::digest([env!("CARGO_PKG_VERSION"), &identity.join("\0")].concat()).into();
-        let name: String = key[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        let folder = system::cache_dir().ok().map(|cache| cache.join("opencl"));
-        Entry { key, path: folder.filter(|folder| fs::create_dir_all(folder).is_ok()).map(|folder| folder.join(name)) }
-    }
-
-    /// A driver may crash on a damaged binary, so a file starts with a digest of its key and its body.
-    fn seal(&self, body: &[u8]) -> [u8; 32] {
-        Sha256::new().chain_update(self.key).chain_update(body).finalize().into()
+        Entry(CacheFile::new("opencl", identity))
     }
 
     pub fn read(&self) -> Option<Record> {
-        let file = fs::read(self.path.as_ref()?).ok()?;
-        let (_, body) = file.split_first_chunk().filter(|(seal, body)| **seal == self.seal(body))?;
-        match body.split_first()? {
+        match self.0.read()?.split_first()? {
             (b'P', binary) => Some(Record::Passed(binary.into())),
             (b'L', _) => Some(Record::TooLarge),
             (_, why) => Some(Record::Failed(String::from_utf8_lossy(why).into())),
@@ -64,20 +48,16 @@ impl Entry {
             Record::TooLarge => b"L".into(),
             Record::Failed(why) => [b"F", why.as_bytes()].concat(),
         };
-        if let Some(path) = &self.path {
-            let _ = system::write_atomically(path, true, |file| {
-                Ok(file.write_all(&[&self.seal(&body), &body[..]].concat())?)
-            });
-        }
+        self.0.write(&body);
     }
 
     /// Waits for any other process that is building this program.
     pub fn attempt(&self) -> Attempt {
-        let path = self.path.as_ref().map(|path| path.with_extension("attempts"));
+        let path = self.0.path.as_ref().map(|path| path.with_extension("attempts"));
         let file = path.as_ref().and_then(|path| File::options().create(true).append(true).open(path).ok());
         let file = file.filter(|file| system::lock(file).is_ok());
         let marks = path.and_then(|path| fs::read(path).ok()).unwrap_or_default();
-        let mark = self.seal(b"attempt");
+        let mark = self.0.seal(b"attempt");
         Attempt { file, mark, crashes: marks.chunks(mark.len()).filter(|found| **found == mark).count() }
     }
 }

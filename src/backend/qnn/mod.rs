@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use super::{Accelerator, Verdict};
 use crate::model::Matrix;
 use crate::quant::Type;
+use crate::system;
 use product::Product;
 use provider::Provider;
 
@@ -69,8 +70,8 @@ pub struct Device {
 
 impl Device {
     pub fn open(options: &Options) -> Result<Device> {
-        // Qualcomm's libraries greet on stdout, where the answer goes.
-        crate::system::without_stdout(|| {
+        // Qualcomm's libraries print as they start, even to stdout, where the answer goes.
+        system::silenced(|| {
             let provider = Provider::open(options)?;
             trial(&provider, Type::F32, 32, 32, 1)?;
             Ok(Device { backend: options.backend, provider })
@@ -96,7 +97,8 @@ impl Device {
             let copy = match (matrix.kind().is_float(), self.backend) {
                 (false, _) => matrix.data().len(),
                 (true, Backend::Htp) => 2 * weights(matrix),
-                (true, _) => 4 * weights(matrix),
+                // As f32, and once more in the library's own order.
+                (true, _) => 8 * weights(matrix),
             };
             GRAPH + copy + 8 * CHUNK * (matrix.rows() + matrix.columns())
         };

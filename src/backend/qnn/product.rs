@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::provider::{Graph, Provider};
 use super::{CHUNK, name, onnx};
 use crate::model::Matrix;
-use crate::system::CacheFile;
+use crate::system::{CacheFile, silenced};
 
 /// Their product is half of the largest f16.
 const LONGEST_ROW: f64 = 128.0;
@@ -88,7 +88,9 @@ fn compile(provider: &Provider, matrix: &Matrix) -> Result<Vec<u8>> {
         longest = length.max(longest);
     }
     let divisor = divisor(longest, LONGEST_ROW);
-    Ok([&divisor.to_le_bytes(), &provider.compile(onnx::model(matrix, divisor))?[..]].concat())
+    let model = onnx::model(matrix, divisor);
+    // Some releases print the compiler's progress.
+    Ok([&divisor.to_le_bytes(), &silenced(|| provider.compile(model))?[..]].concat())
 }
 
 fn length(values: &[f32]) -> f64 {

@@ -15,7 +15,7 @@ use ort::session::builder::SessionBuilder;
 use ort::value::TensorRef;
 
 use super::{Backend, CHUNK, Options};
-use crate::system::set_variable;
+use crate::system::{load_for_good, set_variable};
 
 const NAME: &str = "QNNExecutionProvider";
 const PLUGIN: &str = "libonnxruntime_providers_qnn.so";
@@ -37,7 +37,7 @@ impl Provider {
         let libraries = stamp(&library)? + &stamp(&folder.join(PLUGIN))?;
         let environment = environment(&folder)?;
         // The provider would not say why it cannot load the library, and would unload it with each last graph.
-        crate::system::load_for_good(&library)?;
+        load_for_good(&library)?;
         let mut settings = vec![("backend_path", library.to_str().context("the folder's name is not UTF-8")?)];
         settings.extend((backend == Backend::Htp).then_some(("htp_performance_mode", "burst")));
         settings.extend(backend.is_simulated().then_some(("soc_model", SIMULATED_SOC)));
@@ -63,7 +63,7 @@ impl Provider {
     pub fn load(&self, compiled: &[u8]) -> Result<Graph> {
         let session = explained(|| self.builder()?.commit_from_memory(compiled))?;
         let on_qnn = self.backend != Backend::Cpu || LOG.with_borrow(|log| log.all_on_qnn);
-        ensure!(on_qnn, "{}", LOG.take().complaint.unwrap_or("the provider declined the graph".into()));
+        ensure!(on_qnn, LOG.take().complaint.unwrap_or("the provider declined the graph".into()));
         Ok(Graph(session))
     }
 
@@ -137,7 +137,7 @@ fn start(folder: &Path) -> Result<Environment> {
     }
     let runtime = runtime(folder)?;
     // `ort` would not say why it cannot load it.
-    crate::system::load_for_good(&runtime)?;
+    load_for_good(&runtime)?;
     let logger = Arc::new(|level, _: &str, _: &str, _: &str, message: &str| record(level, message));
     let environment = ort::init_from(runtime)?.with_telemetry(false).with_logger(logger).build()?;
     environment.set_log_level(LogLevel::Warning);
@@ -170,7 +170,7 @@ fn record(level: LogLevel, message: &str) {
         log.all_on_qnn |= message.contains(&format!("All nodes placed on [{NAME}]"));
         // An operator that QNN rejects is only a warning.
         if level >= LogLevel::Error || level == LogLevel::Warning && message.contains("failed") {
-            log.complaint.get_or_insert_with(|| message.into());
+            log.complaint.get_or_insert_with(|| one_line(message));
         }
     });
 }
@@ -178,8 +178,9 @@ fn record(level: LogLevel, message: &str) {
 /// ONNX Runtime's error is often only that the fallback is off. The cause is the first complaint in the log.
 fn explained<T>(call: impl FnOnce() -> ort::Result<T>) -> Result<T> {
     LOG.take();
-    call().map_err(|error| {
-        let cause = LOG.take().complaint.unwrap_or_else(|| error.to_string());
-        anyhow!(cause.split_whitespace().collect::<Vec<_>>().join(" "))
-    })
+    call().map_err(|error| anyhow!(LOG.take().complaint.unwrap_or_else(|| one_line(error.message()))))
+}
+
+fn one_line(message: &str) -> String {
+    message.split_whitespace().collect::<Vec<_>>().join(" ")
 }
