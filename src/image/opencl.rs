@@ -35,7 +35,7 @@ impl Gpu {
 }
 
 impl Drop for Gpu {
-    /// A result that nobody read may still be in the making, and a driver that is at work can crash as the process ends.
+    /// A result that nobody read may still be queued, and the driver must not be at work as the process ends.
     fn drop(&mut self) {
         let _ = self.0.context.finish();
     }

@@ -7,7 +7,10 @@ use pudu::Settings;
 use pudu::image::{Device, Filter, Tensor};
 use serde::Deserialize;
 
-use crate::support::{Run, Scratch, shared_cache};
+use crate::support::{Run, Scratch, command, shared_cache};
+
+/// The operations' names in `pudu check`.
+pub const CHECKED: [&str; 7] = ["concat", "pad", "repeat", "upscale", "tanh", "timestep_embedding", "group_norm"];
 
 #[derive(Deserialize)]
 struct Case {
@@ -142,6 +145,17 @@ fn on_opencl(launcher: &[&str], device: &str, body: impl FnOnce(&Device, &Settin
 fn the_cpu_matches_numpy() {
     matches_numpy(&Device::cpu());
     normalises_a_large_group(&Device::cpu());
+}
+
+/// The rows for OpenCL are asserted in `opencl.rs`, which pays for a whole check anyway.
+#[test]
+fn check_has_a_row_for_each_operation_with_no_opencl_driver() {
+    let scratch = Scratch::new();
+    let shown = Run::of(command(["check"]).env("OCL_ICD_VENDORS", scratch.path(""))).ok().stdout;
+    for name in CHECKED {
+        let passed = |row: &str| row.split_whitespace().take(4).eq(["cpu", name, "scalar", "ok,"]);
+        assert!(shown.lines().any(passed), "{name} is not in {shown}");
+    }
 }
 
 #[test]

@@ -90,6 +90,10 @@ fn oclgrind_finds_no_race_or_bad_access() {
         assert_eq!(std::fs::read_to_string(scratch.path("log")).unwrap(), "");
         rows
     };
-    assert!(simulated(&["check"]).len() > 40);
+    let rows = simulated(&["check"]);
+    assert!(rows.len() > 40);
+    for name in crate::image::CHECKED {
+        assert!(rows.iter().any(|row| row.starts_with(&format!("opencl {name} baseline ok"))), "{name}: {rows:#?}");
+    }
     simulated(&["-m", &tiny("arch/qwen35"), "-p", "0123456", "-n", "2", "--temp", "0", "-ngl", "3"]);
 }
