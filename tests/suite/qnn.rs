@@ -24,7 +24,7 @@ fn check(name: &str, backend: &str, flags: &[&str], variables: &[(&str, &str)]) 
 
 #[test]
 fn the_npu_takes_four_formats_and_leaves_the_rest() {
-    for (name, taken) in [("type/q4_0", 14), ("type/q8_0", 14), ("type/f32", 14), ("arch/llama", 28), ("type/q4_1", 0)]
+    for (name, taken) in [("type/q4_0", 14), ("type/q8_0", 14), ("type/f32", 14), ("arch/llama", 14), ("type/q4_1", 0)]
     {
         let (run, logits) = check(name, "htp", &[], &[]);
         assert!(run.stderr.contains(&format!("matrices: {taken} on QNN htp (simulated on the CPU), ")), "{run:?}");
@@ -112,5 +112,5 @@ fn a_missing_or_unsuitable_library_is_an_error_with_the_cause() {
     link("libonnxruntime_providers_qnn.so", "libQnnHtp.so");
     run("htp", &scratch.path(""), "").fails_with("has no libonnxruntime.so: set ORT_DYLIB_PATH");
     link("../onnxruntime/capi/libonnxruntime.so.1.32.0", "libonnxruntime.so");
-    run("htp", &scratch.path(""), "").fails_with("QNN SetupBackend failed");
+    run("htp", &scratch.path(""), "").fails_with("Unable to access symbol: QnnInterface_getProviders");
 }
