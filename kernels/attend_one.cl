@@ -19,7 +19,8 @@ KERNEL void attend_one(ATTENTION_PARAMETERS) {
         int which = (n >= 8 * VECTORS) + (n >= 16 * VECTORS), i = n - which * 8 * VECTORS;
         global const float *x = which == 0 ? QUERY(first, head) : KEY(first, (which - 1) * kv_heads + kv_head);
         global const float *norm = which == 0 ? query_norm : which == 1 ? key_norm : value_norm;
-        float y = prepared(x, HEAD, i, norm, head_moments(norm, HEAD, x), turns, which < 2 ? pairs : 0, halves, magnitude, at);
+        float2 moments = head_moments(norm, HEAD, x);
+        float y = prepared(x, HEAD, i, norm, moments, turns, which < 2 ? pairs : 0, halves, magnitude, at);
         ((local float *)fresh)[n] = which == 0 ? scale * M_LOG2E_F * y : y;
         if (which > 0 && head * kv_heads == kv_head * heads)
             vstore_half_rte(y, i, (global half *)((which == 1 ? keys : values) + at % capacity * stride + offset));
@@ -53,7 +54,8 @@ KERNEL void attend_one(ATTENTION_PARAMETERS) {
         // Four values at a time, with no branch between their loads.
         for (int next = slice; next < filled; next += 4 * SLICES)
             UNROLL for (int n = 0; n < 4; n++) {
-                int k = min(next + n * SLICES, filled - 1), slot = wrapped(start + from + k, capacity) * stride + offset;
+                int k = min(next + n * SLICES, filled - 1);
+                int slot = wrapped(start + from + k, capacity) * stride + offset;
                 float weight = k == next + n * SLICES ? exp2(scores[k] - peak) : 0.0f;
                 total += weight;
                 UNROLL for (int s = 0; s < SHARE; s++)

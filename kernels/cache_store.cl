@@ -7,6 +7,7 @@ KERNEL void cache_store(ATTENTION_PARAMETERS) {
     float2 key_moments = head_moments(key_norm, size, key), value_moments = head_moments(value_norm, size, value);
     for (int i = get_local_id(0); i < padded; i += GROUP) {
         vstore_half_rte(prepared(key, size, i, key_norm, key_moments, ROPE, at), start + i, (global half *)keys);
-        vstore_half_rte(prepared(value, size, i, value_norm, value_moments, NO_ROPE, at), start + i, (global half *)values);
+        vstore_half_rte(prepared(value, size, i, value_norm, value_moments, NO_ROPE, at), start + i,
+                        (global half *)values);
     }
 }

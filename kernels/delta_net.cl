@@ -17,7 +17,8 @@ KERNEL void delta_net(int position, int tokens, global const float *restrict x, 
         if (position == 0)
             for (int i = 0; i < size; i++) column[i * size] = 0.0f;
         for (int t = 0; t < tokens; t++) {
-            global const float *row = mixed + t * ROUND_UP(channels, 32), *q = row + head % key_heads * size, *k = q + keys;
+            global const float *row = mixed + t * ROUND_UP(channels, 32);
+            global const float *q = row + head % key_heads * size, *k = q + keys;
             float qq = 0.0f, kk = 0.0f, qk = 0.0f, qs = 0.0f, ks = 0.0f;
             for (int i = 0; i < size; i++) {
                 qq += q[i] * q[i];

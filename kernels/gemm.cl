@@ -34,7 +34,8 @@ INLINE void stage(local real *tile, local float *scales, int width, int column, 
     }
 }
 
-INLINE void fetch(global const uint4 *weights AND_IMAGE, uint rows, global const float4 *x, uint tokens, uint units, uint unit, Run *runs,
+INLINE void fetch(global const uint4 *weights AND_IMAGE, uint rows, global const float4 *x, uint tokens,
+                  uint units, uint unit, Run *runs,
                   float4 (*inputs)[4]) {
     UNROLL for (int n = 0; n < WEIGHT_RUNS; n++) {
         uint i = n * GROUP + get_local_id(0), row = get_group_id(1) * TILE_ROWS + i % TILE_ROWS;
@@ -71,7 +72,8 @@ KERNEL void gemm(int first, int tokens, int out_first, global const uint4 *restr
             float4 run[4];
             EACH_QUAD run[q] = unscaled(runs[n], q) * runs[n].scale + runs[n].min;
             if (i < 2 * TILE_ROWS)
-                stage((local real *)weight_tile, (local float *)weight_scales, TILE_ROWS, i % TILE_ROWS, i / TILE_ROWS, run);
+                stage((local real *)weight_tile, (local float *)weight_scales, TILE_ROWS, i % TILE_ROWS,
+                      i / TILE_ROWS, run);
         }
         UNROLL for (int n = 0; n < INPUT_RUNS; n++) {
             uint i = n * GROUP + id;

@@ -83,7 +83,8 @@ int clGetKernelWorkGroupInfo(void *kernel, void *device, unsigned name, size_t r
 }
 
 // PoCL has neither kind of priority hint, so they are recorded and dropped.
-void *clCreateContext(const intptr_t *hints, unsigned count, void *const *devices, void *notify, void *data, int *status) {
+void *clCreateContext(const intptr_t *hints, unsigned count, void *const *devices, void *notify, void *data,
+                      int *status) {
     if (hints && hints[0] == 0x40C9 && hints[1] == 0x40CC) record("low-priority", "context");
     return REAL(clCreateContext)(NULL, count, devices, notify, data, status);
 }
@@ -97,7 +98,8 @@ void *clCreateProgramWithSource(void *context, unsigned count, const char **sour
     const char *arm_dot = "#define arm_dot_acc(a, b, c) (c + (int)dot(convert_float4(a), convert_float4(b)))\n";
     if (count != 1 || !strstr(text("EXTENSIONS"), "cl_arm_integer_dot"))
         return REAL(clCreateProgramWithSource)(context, count, sources, sizes, status);
-    return REAL(clCreateProgramWithSource)(context, 2, (const char *[]){arm_dot, *sources}, (size_t[]){0, *sizes}, status);
+    const char *both[] = {arm_dot, *sources};
+    return REAL(clCreateProgramWithSource)(context, 2, both, (size_t[]){0, *sizes}, status);
 }
 
 int clBuildProgram(void *program, unsigned count, void *const *devices, const char *options, void *notify, void *data) {

@@ -141,7 +141,8 @@ INLINE Run load_run(global const uint4 *weights AND_IMAGE, uint units, uint row,
 #endif
     // The six-bit scales and minimums of both runs at once, a byte each.
     uint low = TAIL(2 + u / 2 % 2) | TAIL(4 + u / 2 % 2) << 16, rest = TAIL(6 + u / 2 % 2);
-    uint six = (u < 4 ? BITS(low, 0, 6) : BITS(rest | (rest & 0xF0F0) << 12, 0, 4) | BITS(low, 6, 2) << 4) >> 8 * second;
+    uint six = u < 4 ? BITS(low, 0, 6) : BITS(rest | (rest & 0xF0F0) << 12, 0, 4) | BITS(low, 6, 2) << 4;
+    six >>= 8 * second;
     run.scale = TAIL_HALF(0) * (six & 63);
     run.min = -TAIL_HALF(1) * (six >> 16 & 63);
 #elif defined(Q6_K)
@@ -156,7 +157,8 @@ INLINE Run load_run(global const uint4 *weights AND_IMAGE, uint units, uint row,
 // GPUs convert integers slowly, but a code set into the mantissa of a power of two costs one
 // subtraction. With the power in a register rather than a literal, masking and setting are one step.
 #define CODE(bytes, bit) \
-    (as_float(((bytes) & MASK(WIDTH) << (bit)) | (run.zero + ((150 - (bit)) << 23))) - (float)((1 << 23 >> (bit)) + BIAS))
+    (as_float(((bytes) & MASK(WIDTH) << (bit)) | (run.zero + ((150 - (bit)) << 23))) - \
+     (float)((1 << 23 >> (bit)) + BIAS))
 
 // Weights 4q to 4q + 3 of a run, before its scale and minimum.
 INLINE float4 unscaled(Run run, int q) {
@@ -170,6 +172,7 @@ INLINE float4 unscaled(Run run, int q) {
     return as_float4(convert_uint4(q % 2 ? eight.hi : eight.lo) << 16);
 #else
     uint bytes = q == 0 ? run.codes.x : q == 1 ? run.codes.y : q == 2 ? run.codes.z : run.codes.w;
-    return (float4)(CODE(bytes, 0), CODE(bytes, 8), WIDTH < 8 ? CODE(bytes, 16) : CODE(bytes >> 16, 0), CODE(bytes >> 16, 8));
+    return (float4)(CODE(bytes, 0), CODE(bytes, 8), WIDTH < 8 ? CODE(bytes, 16) : CODE(bytes >> 16, 0),
+                    CODE(bytes >> 16, 8));
 #endif
 }

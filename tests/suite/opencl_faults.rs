@@ -154,14 +154,14 @@ fn a_baseline_that_fails_is_named_and_tried_again_next_time() {
 #[test]
 fn the_run_after_a_crash_of_the_compiler_avoids_it() {
     let (driver, variables) = (Driver::new(), [ADRENO, ("FAULT", "crash"), ("FAULT_AT", "-DIMAGES")]);
-    for _ in ["matvec", "gemm"] {
-        assert_eq!(driver.generate(&variables).status, None);
+    assert_eq!(driver.generate(&variables).status, None);
+    for _ in 0..2 {
+        assert!(driver.is_right(MODEL, &variables).stderr.contains("the driver has crashed on this variant"));
     }
-    assert!(driver.is_right(MODEL, &variables).stderr.contains("the driver crashed while building it"));
 
     let (driver, variables) = (Driver::new(), [("FAULT", "crash"), ("FAULT_AT", "argmax")]);
     assert_eq!([(); 2].map(|()| driver.generate(&variables).status), [None; 2]);
-    driver.generate(&variables).fails_with("the driver crashed while building it");
+    driver.generate(&variables).fails_with("the driver has crashed on it twice");
     driver.generate(&[]).ok();
 }
 

@@ -8,14 +8,21 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use crate::system::{self, CacheFile};
 
-/// The file of the build that is under way, or -1.
-static BUILDING: AtomicI32 = AtomicI32::new(-1);
+/// The files of the attempts that are under way, or -1: one for each optional feature at most.
+static BUILDING: [AtomicI32; 4] = [const { AtomicI32::new(-1) }; 4];
 
 /// Says that the process is about to end for a reason of its own, so that a build under way is not
 /// taken for a crash of the compiler. A signal handler may call it.
 pub fn abandon_build() {
-    // SAFETY: `ftruncate` is async-signal-safe, and fails harmlessly on -1.
-    unsafe { libc::ftruncate(BUILDING.load(Ordering::SeqCst), 0) };
+    for file in &BUILDING {
+        // SAFETY: `ftruncate` is async-signal-safe, and fails harmlessly on -1.
+        unsafe { libc::ftruncate(file.load(Ordering::SeqCst), 0) };
+    }
+}
+
+/// Changes the first of [`BUILDING`] that holds `from`.
+fn replace_building(from: i32, to: i32) {
+    BUILDING.iter().find(|slot| slot.compare_exchange(from, to, Ordering::SeqCst, Ordering::SeqCst).is_ok());
 }
 
 pub enum Record {
@@ -51,14 +58,14 @@ impl Entry {
         self.0.write(&body);
     }
 
-    /// Waits for any other process that is building this program.
+    /// Waits for the attempt of any other process.
     pub fn attempt(&self) -> Attempt {
         let path = self.0.path.as_ref().map(|path| path.with_extension("attempts"));
         let file = path.as_ref().and_then(|path| File::options().create(true).append(true).open(path).ok());
         let file = file.filter(|file| system::lock(file).is_ok());
         let marks = path.and_then(|path| fs::read(path).ok()).unwrap_or_default();
         let mark = self.0.seal(b"attempt");
-        Attempt { file, mark, crashes: marks.chunks(mark.len()).filter(|found| **found == mark).count() }
+        Attempt { file, mark, begun: false, crashes: marks.chunks(mark.len()).filter(|found| **found == mark).count() }
     }
 }
 
@@ -67,13 +74,16 @@ impl Entry {
 pub struct Attempt {
     file: Option<File>,
     mark: [u8; 32],
+    begun: bool,
     pub crashes: usize,
 }
 
 impl Attempt {
-    pub fn begin(&self) {
+    /// Once it is dropped after this, earlier crashes are forgotten too.
+    pub fn begin(&mut self) {
         if let Some(mut file) = self.file.as_ref() {
-            BUILDING.store(file.as_raw_fd(), Ordering::SeqCst);
+            self.begun = true;
+            replace_building(-1, file.as_raw_fd());
             let _ = file.set_len(0).and_then(|()| file.write_all(&self.mark.repeat(self.crashes + 1)));
         }
     }
@@ -81,9 +91,9 @@ impl Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
-        if let Some(file) = &self.file {
+        if let Some(file) = self.file.as_ref().filter(|_| self.begun) {
             let _ = file.set_len(0);
-            let _ = BUILDING.compare_exchange(file.as_raw_fd(), -1, Ordering::SeqCst, Ordering::SeqCst);
+            replace_building(file.as_raw_fd(), -1);
         }
     }
 }

@@ -5,14 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 
-use super::cache::{Entry, Record};
+use super::cache::{Attempt, Entry, Record};
 use super::context::Context;
 use super::program::{Operation, Program};
 use super::tuning::{Tuning, Variant};
 use super::{Fp16, Options, discovery};
 use crate::backend::Verdict;
-
-const CRASHED: &str = "the driver crashed while building it";
 
 pub struct Device {
     pub context: Arc<Context>,
@@ -30,6 +28,8 @@ impl Device {
         let name = &found.info.name;
         ensure!(allowed.fp16 || options.fp16 != Fp16::On, "fp16 was asked for, but {name} does not have cl_khr_fp16");
         allowed.fp16 &= options.fp16 != Fp16::Off;
+        // These offer subgroups, but their compilers are known to crash on subgroup reductions.
+        allowed.subgroups &= !found.info.is_named("Adreno(TM) 6");
         let mut tuning =
             options.tuning.clone().filter(Tuning::is_valid).unwrap_or_else(|| Tuning::default_for(&found.info));
         tuning.variant.fp16 |= options.fp16 == Fp16::On;
@@ -107,34 +107,29 @@ impl Device {
 
     /// From the cache, or else built and checked. `None` if the group is too large for the kernel.
     fn trusted(&self, operation: &Operation, variant: Variant, group: usize) -> Result<Option<Arc<Program>>> {
-        let options = operation.options(&self.context.info, variant, group);
-        let entry = Entry::new(&[&self.library, &self.identity(), &options, &operation.sources.concat()]);
+        let entry =
+            self.entry(&[operation.options(&self.context.info, variant, group), operation.sources.concat()].concat());
         let build =
             |binary: Option<&[u8]>| Program::build(&self.context, operation, variant, group, binary).map(Arc::new);
-        let attempt = entry.attempt();
+        let own = entry.attempt();
         match entry.read() {
             Some(Record::Failed(why)) => bail!(why),
             Some(Record::TooLarge) => return Ok(None),
             Some(Record::Passed(binary)) => {
-                match build(Some(&binary)).and_then(|program| Ok((program.fits()?, program))) {
-                    Ok((true, program)) => return Ok(Some(program)),
-                    _ => (),
+                if let Some(program) = build(Some(&binary)).ok().filter(|program| program.instance().is_ok()) {
+                    return Ok(Some(program));
                 }
             }
             None => (),
         }
-        // Nothing can stand in for a baseline, so it is never condemned for good, nor by one killed process.
-        let optional = variant != Variant::BASELINE;
+        let _attempts = self.begin(own, variant)?;
+        // Nothing can stand in for a baseline, so its failure is not remembered.
         let condemn = |why: String| {
-            if optional {
+            if variant != Variant::BASELINE {
                 entry.write(&Record::Failed(why.clone()));
             }
             anyhow!(why)
         };
-        if attempt.crashes > usize::from(!optional) {
-            return Err(condemn(CRASHED.into()));
-        }
-        attempt.begin();
         let program =
             build(None).map_err(|why| if Program::is_rejection(&why) { condemn(format!("{why:#}")) } else { why })?;
         if !program.fits()? {
@@ -144,5 +139,24 @@ impl Device {
         operation.measure(&program, 0)?.map_err(condemn)?;
         entry.write(&Record::Passed(program.binary().unwrap_or_default()));
         Ok(Some(program))
+    }
+
+    /// Marks a build as under way, unless its like has ended the process before. What crashes a compiler
+    /// in one kernel would in the next, so the blame goes to the optional features, for good.
+    fn begin(&self, mut own: Attempt, variant: Variant) -> Result<Vec<Attempt>> {
+        let mut attempts: Vec<_> = variant.each().map(|feature| self.entry(&feature.to_string()).attempt()).collect();
+        ensure!(attempts.iter().all(|attempt| attempt.crashes == 0), "the driver has crashed on this variant");
+        attempts.iter_mut().for_each(Attempt::begin);
+        if variant == Variant::BASELINE {
+            own.begin();
+            // One death may have been a kill from outside.
+            ensure!(own.crashes < 2, "the driver has crashed on it twice");
+        }
+        attempts.push(own);
+        Ok(attempts)
+    }
+
+    fn entry(&self, subject: &str) -> Entry {
+        Entry::new(&[&self.library, &self.identity(), subject])
     }
 }

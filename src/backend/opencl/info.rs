@@ -71,6 +71,11 @@ impl Info {
         self.extensions.split(' ').any(|name| name == extension)
     }
 
+    /// Adreno's model number is in its version.
+    pub fn is_named(&self, part: &str) -> bool {
+        self.name.contains(part) || self.version.contains(part)
+    }
+
     /// The optional features that the device has.
     pub fn offers(&self) -> Variant {
         Variant {

@@ -92,7 +92,7 @@ pub struct Tuning {
 }
 
 impl Tuning {
-    /// The name only picks starting sizes: whether a device is used, and with which features, does not depend on it.
+    /// The name only picks starting sizes: whether a device is used does not depend on it.
     pub(super) fn default_for(info: &Info) -> Tuning {
         let variant = Variant { images: false, ..info.offers() };
         let (matvec_tile, gemm_tile) = (matvec(64, 16, 2, 2), gemm(32, 32, 4, 4));
@@ -105,11 +105,11 @@ impl Tuning {
             chunk: 128,
             flush_every: 24,
         };
-        let is = |family| info.name.contains(family) || info.version.contains(family);
-        if is("Adreno") {
+
+        if info.is_named("Adreno") {
             // Wide waves, and a texture cache that is faster than the path to buffers.
             Tuning { variant: info.offers(), matvec: matvec(128, 32, 2, 1), gemm: gemm(64, 32, 8, 4), ..phone }
-        } else if is("Mali") || is("Immortalis") {
+        } else if info.is_named("Mali") || info.is_named("Immortalis") {
             // Warps of 16 items, with few registers.
             Tuning { matvec: matvec(16, 8, 2, 1), gemm: gemm(16, 16, 4, 4), group: 16, ..phone }
         } else if info.is_cpu {
