@@ -13,7 +13,7 @@ KERNEL void attend_batch(ATTENTION_PARAMETERS) {
     int top = first + (get_num_groups(1) - 1 - get_group_id(1)) * 4 * SLICES, last = first + count - 1;
     int oldest = max(position + top - window + 1, 0), seen = position + min(top + 4 * SLICES - 1, last) + 1 - oldest;
     int start = oldest % capacity, stride = kv_heads * VECTORS, offset = head / (heads / kv_heads) * VECTORS;
-    int4 own = position + min(top + 4 * slice + (int4)(0, 1, 2, 3), last) - oldest;
+    int4 own = position + min(top + 4 * slice + (int4)(0, 1, 2, 3), (int4)(last)) - oldest;
 
     ROLLED for (int q = 0; q < 4; q++) {
         int row = min(top + 4 * slice + q, last);

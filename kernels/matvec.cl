@@ -90,7 +90,7 @@ KERNEL void matvec(int first, int tokens, int out_first, global const uint4 *res
                    global const float4 *restrict x, FINISH_PARAMETERS, global const float *restrict norm) {
     local Staged staged[STAGED];
     local float partial[SLICES][TILE_ROWS], partial_squares[GROUP];
-    local float2 totals[TILE_ROWS];
+    local float totals[TILE_ROWS], total_squares[TILE_ROWS];
     uint id = get_local_id(0), lane = id % LANES, slice = id / LANES;
     uint top = get_group_id(0) * TILE_ROWS, token = get_group_id(1), units = DIV_UP(columns, 32);
     x += (first + token) * units * 8;
@@ -119,17 +119,18 @@ KERNEL void matvec(int first, int tokens, int out_first, global const uint4 *res
     partial_squares[id] = squares;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint row = id; row < TILE_ROWS; row += GROUP) {
-        float2 total = 0.0f;
-        for (int s = 0; s < SLICES; s++) total.x += partial[s][row];
+        float total = 0.0f, squared = 0.0f;
+        for (int s = 0; s < SLICES; s++) total += partial[s][row];
         for (int i = 0; i < DIV_UP(GROUP, TILE_ROWS); i++)
-            if (i * TILE_ROWS + row < GROUP) total.y += partial_squares[i * TILE_ROWS + row];
+            if (i * TILE_ROWS + row < GROUP) squared += partial_squares[i * TILE_ROWS + row];
         totals[row] = total;
+        total_squares[row] = squared;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint row = 2 * id; row < TILE_ROWS; row += 2 * GROUP) {
         squares = 0.0f;
-        for (int i = 0; i < TILE_ROWS; i++) squares += totals[i].y;
+        for (int i = 0; i < TILE_ROWS; i++) squares += total_squares[i];
         float gain = norm ? norm_gain(norm, columns, squares) : 1.0f;
-        finish(FINISH, out_first + token, top + row, gain * (float2)(totals[row].x, totals[row + 1].x));
+        finish(FINISH, out_first + token, top + row, gain * (float2)(totals[row], totals[row + 1]));
     }
 }
