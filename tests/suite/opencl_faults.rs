@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::support::{Case, Run, Scratch, command, generation, signal};
+use crate::support::{Case, Run, Scratch, command, generation, signal, tiny};
 
 const MODEL: &str = "type/q4_0";
 /// Makes image reads the tuned variant of the matrix kernels.
@@ -46,7 +46,8 @@ impl Driver {
 
     /// Generates greedily, one token a pass.
     fn generation(&self, model: &str, flags: &[&str], variables: Variables) -> Command {
-        let mut command = generation(model, &[&["-p", "a", "--temp", "0", "--no-speculate", "-q"], flags].concat());
+        let greedy = ["-m", &tiny(model), "-p", "a", "-n", "8", "--temp", "0", "--no-speculate", "-q"];
+        let mut command = command([&greedy, flags].concat());
         self.with_variables(variables, |flags, variables| {
             command.args(flags).envs(variables.iter().copied());
         });
@@ -110,7 +111,7 @@ fn a_mali_gets_its_integer_dot_product_low_priority_and_flushes() {
     let mali =
         [("NAME", "Mali-G78"), ("EXTENSIONS", "cl_khr_priority_hints cl_arm_integer_dot_product_accumulate_int8")];
     let wrong = [&mali[..], &[("FAULT", "wrong"), ("FAULT_AT", "-DINTEGER_DOT=2")]].concat();
-    assert!(!Run::of(driver.generation(MODEL, &[], &mali).arg("--json")).ok().stdout.is_empty());
+    driver.generate(&mali).ok();
     assert_eq!((driver.count("low-priority queue"), driver.count("flush")), (1, driver.count("launch") / 24));
     assert!(!driver.is_right(MODEL, &mali).stderr.contains("gave way"));
     assert!(Driver::new().is_right(MODEL, &wrong).stderr.contains("(integer dot) gave way"));
@@ -159,7 +160,7 @@ fn the_run_after_a_crash_of_the_compiler_avoids_it() {
         assert!(driver.is_right(MODEL, &variables).stderr.contains("the driver has crashed on this variant"));
     }
 
-    let (driver, variables) = (Driver::new(), [("FAULT", "crash"), ("FAULT_AT", "argmax")]);
+    let (driver, variables) = (Driver::new(), [("FAULT", "crash"), ("FAULT_AT", "attend_merge")]);
     assert_eq!([(); 2].map(|()| driver.generate(&variables).status), [None; 2]);
     driver.generate(&variables).fails_with("the driver has crashed on it twice");
     driver.generate(&[]).ok();

@@ -109,7 +109,9 @@ impl Case<'_> {
         ];
         cases.into_iter().take(self.finishes).try_fold(0.0, |worst: f32, (finish, want)| {
             let out = upload(context, &before[..want.len()], want.len() / tokens)?;
-            bind(&x, finish, &out)?.launch(&(1..1 + tokens), 0)?;
+            // Kept until the result is read: PoCL 5 frees an image that a queued kernel still needs.
+            let mut product = bind(&x, finish, &out)?;
+            product.launch(&(1..1 + tokens), 0)?;
             Ok(worst.max(rows_error(&out, &want)?))
         })
     }
