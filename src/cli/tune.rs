@@ -1,6 +1,6 @@
 //! `pudu tune`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::flags::Load;
 use crate::engine::tune::{ANSWER_TOKENS, PROMPT_TOKENS, tune};
@@ -16,6 +16,7 @@ pub struct Args {
 
 pub fn run(Args { load }: Args) -> Result<()> {
     let settings = load.settings();
+    ensure!(settings.qnn.is_none(), "a plan does not cover QNN: time that with `pudu bench`");
     let weights = Weights::open(&load.path()?, &settings)?;
     say!("Tokens a second, and seconds for a prompt of {PROMPT_TOKENS} and an answer of {ANSWER_TOKENS} tokens:")?;
     say!("{:>9} {:>9} {:>8}  plan", "prefill", "decode", "seconds")?;

@@ -33,7 +33,6 @@ impl Speed {
 
 /// Tries plans, and shows `report` each one's name and outcome as it comes.
 pub fn tune(weights: &Weights, settings: &Settings, report: &mut Report) -> Result<Plan> {
-    ensure!(settings.qnn.is_none(), "a plan does not cover QNN: time that with `pudu bench`");
     let mut base = Layout::on_cpu(&weights.model, settings)?;
     base.fit(&weights.model, settings.context.is_none(), available())?;
     let mut tuner = Tuner { weights, settings, base, report, deadline: Instant::now() + BUDGET };

@@ -94,13 +94,13 @@ impl Device {
         const GRAPH: usize = 2 << 20;
         let weights = |matrix: &Matrix| matrix.rows() * matrix.columns();
         let held = |matrix: &&Matrix| {
-            let copy = match (matrix.kind().is_float(), self.backend) {
-                (false, _) => matrix.data().len(),
-                (true, Backend::Htp) => 2 * weights(matrix),
-                // As f32, and once more in the library's own order.
-                (true, _) => 8 * weights(matrix),
+            // The libraries keep more than one copy. These factors cover what they took on x86.
+            let copies = match (matrix.kind().is_float(), self.backend) {
+                (false, _) => 3 * matrix.data().len(),
+                (true, Backend::Htp) => 3 * size_of::<half::f16>() * weights(matrix),
+                (true, _) => 2 * size_of::<f32>() * weights(matrix),
             };
-            GRAPH + copy + 8 * CHUNK * (matrix.rows() + matrix.columns())
+            GRAPH + copies + 8 * CHUNK * (matrix.rows() + matrix.columns())
         };
         // Compiling holds a few copies of one matrix as f32, and a layer the results of a few.
         let passing = matrices.iter().map(|matrix| 16 * (weights(matrix) + batch * matrix.rows())).max();
