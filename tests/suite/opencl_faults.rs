@@ -100,7 +100,7 @@ fn a_gpu_is_preferred_and_its_name_stays_text() {
 fn an_adreno_gets_images_low_priority_and_buffers_and_groups_within_its_limits() {
     let driver = Driver::new();
     let limits = [("LARGEST_BUFFER", "400000"), ("LOCAL_MEMORY", "8192"), ("KERNEL_GROUP", "32")];
-    let variables = [&[ADRENO, ("EXTENSIONS", "cl_qcom_priority_hint")], &limits[..]].concat();
+    let variables = [&[ADRENO, ("EXTENSIONS", "cl_qcom_priority_hint cl_khr_subgroups")], &limits[..]].concat();
     assert!(!driver.is_right(MODEL, &variables).stderr.contains("gave way"));
     assert_eq!(driver.count("low-priority context"), 1);
 }
@@ -212,14 +212,16 @@ fn a_second_start_builds_nothing_and_a_bad_cache_costs_only_time() {
 }
 
 #[test]
-fn a_token_takes_at_most_eight_launches_a_layer_and_one_wait() {
+fn a_prompt_goes_in_chunks_and_a_token_takes_one_wait_and_at_most_eight_launches_a_layer() {
     let driver = Driver::new();
     // Long enough for the cache to be split.
     let prompt = "!".repeat(270);
     for (model, layers) in [("arch/llama", 2), ("arch/qwen3", 2), ("arch/gemma3", 7)] {
         Run::of(&mut driver.generation(model, &["-p", &prompt, "-c", "512", "-n", "4"], &[])).ok();
         let calls = driver.calls();
-        let token = calls.rsplit("wait").nth(1).unwrap();
+        let waits: Vec<_> = calls.rsplit("wait").collect();
+        let (token, prompt) = (waits[1], waits[4]);
+        assert_eq!(prompt.matches("attend_batch").count(), 270usize.div_ceil(128) * layers, "{prompt}");
         assert!(token.contains("attend_merge") && token.contains("argmax") && !token.contains("buffer"), "{token}");
         assert!((4 * layers..=8 * layers + 2).contains(&token.matches("launch").count()), "{model}: {token}");
     }

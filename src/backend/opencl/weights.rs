@@ -132,3 +132,32 @@ pub fn upload(context: &Arc<Context>, linears: &[&Linear], order: Order, cap: us
     }
     Ok(parts)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::super::{Device, Options};
+    use super::*;
+    use crate::mapping::Bytes;
+
+    /// The kilobytes that are resident of the mapping that starts at `address`.
+    fn resident(address: *const u8) -> usize {
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let mut lines = maps.lines().skip_while(|line| !line.starts_with(&format!("{:x}-", address as usize)));
+        lines.find_map(|line| line.strip_prefix("Rss:")?.trim_end_matches("kB").trim().parse().ok()).unwrap()
+    }
+
+    #[test]
+    fn an_upload_is_no_larger_than_the_file_and_lets_go_of_its_pages() {
+        let (mut file, bytes) = (tempfile::tempfile().unwrap(), Type::Q6_K.random(1 << 20, &mut fastrand::Rng::new()));
+        file.write_all(&bytes).unwrap();
+        let data = Bytes::map(&file).unwrap();
+        assert!(*data == bytes && resident(data.as_ptr()) > 0);
+        let linear = Matrix::new(Type::Q6_K, 1024, 1024, data.clone()).unwrap().into();
+        let device = Device::open(&Options::default()).unwrap();
+        let parts = upload(&device.context, &[&linear], Order::Stacked, bytes.len() / 2).unwrap();
+        assert_eq!(parts.iter().map(|part| part.weights.bytes()).collect::<Vec<_>>(), [bytes.len() / 2; 2]);
+        assert_eq!(resident(data.as_ptr()), 0);
+    }
+}
