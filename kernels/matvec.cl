@@ -8,6 +8,23 @@
 #define ROWS (TILE_ROWS / LANES)
 #define CHUNK (SLICES * DEPTH)
 
+#ifdef ADDITION
+// The input is (x + scale * norm(y)) * after, which saves that sum a launch of its own. Every
+// group works it out, and the first also stores it.
+#define INPUT_PARAMETERS                                                                               \
+    global const float4 *x, global const float4 *y, global const float4 *y_norm, float y_scale, float after
+#define INPUT_ARGUMENTS x, y, y_norm, y_scale, after
+#define INPUT(at) ((x[at] + y_scale * y[at] * y_norm[at]) * after)
+#define AND_ADDITION                                                                                   \
+    , global const float4 *restrict y, global const float4 *restrict y_norm, float y_scale, float after, \
+        global float4 *restrict added
+#else
+#define INPUT_PARAMETERS global const float4 *x
+#define INPUT_ARGUMENTS x
+#define INPUT(at) x[at]
+#define AND_ADDITION
+#endif
+
 #ifdef INTEGER_DOT
 
 #if INTEGER_DOT == 2
@@ -22,13 +39,13 @@ typedef uint4 Staged;
 #define STAGED (4 * CHUNK)
 #define STAGED_RUN(run) (2 * (run))
 
-INLINE float stage(local Staged *staged, global const float4 *x, global const float4 *norm, uint from, uint units) {
+INLINE float stage(local Staged *staged, INPUT_PARAMETERS, global const float4 *norm, uint from, uint units) {
     float4 squares = 0.0f;
     for (uint i = get_local_id(0); i < 2 * CHUNK; i += GROUP) {
         uint at = min(2 * from + i, 2 * units - 1), codes[4];
         float4 v[4];
         EACH_QUAD {
-            v[q] = x[4 * at + q] * (at == 2 * from + i ? 1.0f : 0.0f);
+            v[q] = INPUT(4 * at + q) * (at == 2 * from + i ? 1.0f : 0.0f);
             squares += v[q] * v[q];
             if (norm) v[q] *= norm[4 * at + q];
         }
@@ -57,11 +74,11 @@ typedef float4 Staged;
 #define STAGED (9 * CHUNK)
 #define STAGED_RUN(run) (4 * (run) + (run) / 2)
 
-INLINE float stage(local Staged *staged, global const float4 *x, global const float4 *norm, uint from, uint units) {
+INLINE float stage(local Staged *staged, INPUT_PARAMETERS, global const float4 *norm, uint from, uint units) {
     float4 squares = 0.0f;
     UNROLL for (uint n = 0; n < DIV_UP(8 * CHUNK, GROUP); n++) {
         uint i = n * GROUP + get_local_id(0), at = min(8 * from + i, 8 * units - 1);
-        float4 v = x[at] * (i < 8 * CHUNK && at == 8 * from + i ? 1.0f : 0.0f);
+        float4 v = INPUT(at) * (i < 8 * CHUNK && at == 8 * from + i ? 1.0f : 0.0f);
         float4 weight = norm ? norm[at] : (float4)(1.0f);
         if (i < 8 * CHUNK) staged[i + i / 8] = v * weight;
         squares += v * v;
@@ -86,14 +103,40 @@ INLINE float product(Run w, local const Staged *x) {
 
 #endif
 
+// A value from each item is summed in two steps: one for each row of the tile, then all of those.
+INLINE float column_sum(local const float *values, uint row) {
+    float sum = 0.0f;
+    for (int i = 0; i < DIV_UP(GROUP, TILE_ROWS); i++)
+        if (i * TILE_ROWS + row < GROUP) sum += values[i * TILE_ROWS + row];
+    return sum;
+}
+
+INLINE float rows_sum(local const float *values) {
+    float sum = 0.0f;
+    for (int i = 0; i < TILE_ROWS; i++) sum += values[i];
+    return sum;
+}
+
 KERNEL void matvec(int first, int tokens, int out_first, global const uint4 *restrict weights AND_IMAGE, int columns,
-                   global const float4 *restrict x, FINISH_PARAMETERS, global const float *restrict norm) {
+                   global const float4 *restrict x, FINISH_PARAMETERS, global const float *restrict norm AND_ADDITION) {
     local Staged staged[STAGED];
     local float partial[SLICES][TILE_ROWS], partial_squares[GROUP];
     local float totals[TILE_ROWS], total_squares[TILE_ROWS];
     uint id = get_local_id(0), lane = id % LANES, slice = id / LANES;
     uint top = get_group_id(0) * TILE_ROWS, token = get_group_id(1), units = DIV_UP(columns, 32);
     x += (first + token) * units * 8;
+
+#ifdef ADDITION
+    y += (first + token) * units * 8;
+    float4 y_squares = 0.0f;
+    for (uint i = id; i < 8 * units; i += GROUP) y_squares += y[i] * y[i];
+    partial_squares[id] = sum4(y_squares);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (uint row = id; row < TILE_ROWS; row += GROUP) total_squares[row] = column_sum(partial_squares, row);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    y_scale *= norm_gain((global const float *)y_norm, columns, rows_sum(total_squares));
+    for (uint i = id; top == 0 && i < 8 * units; i += GROUP) added[(first + token) * units * 8 + i] = INPUT(i);
+#endif
 
     float sums[ROWS], squares = 0.0f;
     UNROLL for (int r = 0; r < ROWS; r++) sums[r] = 0.0f;
@@ -105,7 +148,7 @@ KERNEL void matvec(int first, int tokens, int out_first, global const uint4 *res
                 UNROLL for (int r = 0; r < ROWS; r++)
                     runs[d][second][r] = load_run(WEIGHTS, units, top + r * LANES + lane,
                                                   min(from + d * SLICES + slice, units - 1), second);
-        squares += stage(staged, x, (global const float4 *)norm, from, units);
+        squares += stage(staged, INPUT_ARGUMENTS, (global const float4 *)norm, from, units);
         barrier(CLK_LOCAL_MEM_FENCE);
         UNROLL for (int d = 0; d < DEPTH; d++)
             UNROLL for (int second = 0; second < 2; second++) {
@@ -119,18 +162,14 @@ KERNEL void matvec(int first, int tokens, int out_first, global const uint4 *res
     partial_squares[id] = squares;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint row = id; row < TILE_ROWS; row += GROUP) {
-        float total = 0.0f, squared = 0.0f;
+        float total = 0.0f;
         for (int s = 0; s < SLICES; s++) total += partial[s][row];
-        for (int i = 0; i < DIV_UP(GROUP, TILE_ROWS); i++)
-            if (i * TILE_ROWS + row < GROUP) squared += partial_squares[i * TILE_ROWS + row];
         totals[row] = total;
-        total_squares[row] = squared;
+        total_squares[row] = column_sum(partial_squares, row);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     for (uint row = 2 * id; row < TILE_ROWS; row += 2 * GROUP) {
-        squares = 0.0f;
-        for (int i = 0; i < TILE_ROWS; i++) squares += total_squares[i];
-        float gain = norm ? norm_gain(norm, columns, squares) : 1.0f;
+        float gain = norm ? norm_gain(norm, columns, rows_sum(total_squares)) : 1.0f;
         finish(FINISH, out_first + token, top + row, gain * (float2)(totals[row], totals[row + 1]));
     }
 }

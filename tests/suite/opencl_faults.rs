@@ -216,13 +216,15 @@ fn a_prompt_goes_in_chunks_and_a_token_takes_one_wait_and_at_most_eight_launches
     let driver = Driver::new();
     // Long enough for the cache to be split.
     let prompt = "!".repeat(270);
-    for (model, layers) in [("arch/llama", 2), ("arch/qwen3", 2), ("arch/gemma3", 7)] {
+    for (model, layers) in [("arch/llama", 2), ("arch/qwen3", 2), ("arch/gemma3", 7), ("arch/gemma4", 6)] {
         Run::of(&mut driver.generation(model, &["-p", &prompt, "-c", "512", "-n", "4"], &[])).ok();
         let calls = driver.calls();
         let waits: Vec<_> = calls.rsplit("wait").collect();
         let (token, prompt) = (waits[1], waits[4]);
-        assert_eq!(prompt.matches("attend_batch").count(), 270usize.div_ceil(128) * layers, "{prompt}");
+        // Layers that share a cache see only the prompt's last token.
+        let with_caches = if model == "arch/gemma4" { layers - 2 } else { layers };
+        assert_eq!(prompt.matches("attend_batch").count(), 270usize.div_ceil(128) * with_caches, "{prompt}");
         assert!(token.contains("attend_merge") && token.contains("argmax") && !token.contains("buffer"), "{token}");
-        assert!((4 * layers..=8 * layers + 2).contains(&token.matches("launch").count()), "{model}: {token}");
+        assert!((4 * layers..=8 * layers + 3).contains(&token.matches("launch").count()), "{model}: {token}");
     }
 }

@@ -72,7 +72,7 @@ impl Stage for GpuStage {
                     }
                 }
                 let Some(head) = &mut plan.head else {
-                    transfers.read_rows(&plan.hidden, hidden)?;
+                    transfers.read_rows(&plan.result, hidden)?;
                     continue;
                 };
                 for first in outputs.step_by(head.rows) {

@@ -27,7 +27,9 @@ pub fn check(device: &Arc<Device>) -> Vec<Verdict> {
 
 fn operations(tuning: &Tuning) -> Vec<Operation> {
     let mut all = Vec::new();
-    all.extend(Type::ALL.iter().map(|&kind| ops::product::matvec(kind, tuning)));
+    all.extend(Type::ALL.iter().map(|&kind| ops::product::matvec(kind, false, tuning)));
+    // What adding changes does not depend on the type.
+    all.extend([Type::F16, Type::Q4_0].map(|kind| ops::product::matvec(kind, true, tuning)));
     all.extend(Type::ALL.iter().map(|&kind| ops::product::gemm(kind, tuning)));
     // The head sizes of published models.
     for size in [64, 96, 128, 256, 512] {

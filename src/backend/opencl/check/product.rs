@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use fastrand::Rng;
 
-use super::{dot, logistic, normed, random, random_norm, rows_error, upload};
+use super::{dot, logistic, normed, random, random_norm, rows_error, rowwise, upload};
 use crate::backend::opencl::buffer::{Rows, UNIT};
 use crate::backend::opencl::ops::product::{Finish, Product};
 use crate::backend::opencl::ops::rowwise::upload_norm;
@@ -15,14 +15,30 @@ use crate::model::{Activation, Linear, Matrix, Norm};
 use crate::quant::Type;
 
 pub fn matvec(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
-    let chunk = program.group / program.define("LANES") * program.define("DEPTH") * UNIT;
-    let [large, small] = Case::pair(kind, program, chunk, 2, rng)?;
+    let [large, small] = Case::pair(kind, program, chunk(program), 2, rng)?;
     let norm = random_norm(large.linear.weight.columns(), false, rng);
     let uploaded = upload_norm(&program.context, &norm)?;
     let normed =
         |x: &Rows, finish: Finish, out: &Rows| Product::matvec(program, &large.part, x, Some(&uploaded), finish, out);
     let plain = |x: &Rows, finish: Finish, out: &Rows| Product::matvec(program, &small.part, x, None, finish, out);
     Ok(large.error(Some(&norm), rng, normed)?.max(small.error(None, rng, plain)?))
+}
+
+pub fn adding_matvec(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
+    let ([case, _], context) = (Case::pair(kind, program, chunk(program), 2, rng)?, &program.context);
+    let (columns, rows) = (case.linear.weight.columns(), case.part.rows.len());
+    let norm = random_norm(columns, false, rng);
+    let inputs: Vec<_> = (0..3).map(|_| input(columns, Some(&norm), rng)).collect();
+    let (addition, sums) = rowwise::addition(context, &inputs.concat(), &random_norm(columns, false, rng), rng)?;
+    let (uploaded, out) = (upload_norm(context, &norm)?, Rows::new(context, 2, rows)?);
+    let mut product = Product::adding_matvec(program, &case.part, &addition, Some(&uploaded), Finish::PLAIN, &out)?;
+    product.launch(&(1..3), 0)?;
+    Ok(rows_error(&out, &case.products(&inputs[1..], Some(&norm)))?.max(rows_error(&addition.sum, &sums)?))
+}
+
+/// The columns that `matvec` stages at once.
+fn chunk(program: &Program) -> usize {
+    program.group / program.define("LANES") * program.define("DEPTH") * UNIT
 }
 
 pub fn gemm(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {

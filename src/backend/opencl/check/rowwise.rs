@@ -7,24 +7,40 @@ use fastrand::Rng;
 
 use super::{normed, random, random_norm, rows_error, upload};
 use crate::backend::NOT_FINITE;
-use crate::backend::opencl::buffer::Buffer;
+use crate::backend::opencl::buffer::{Buffer, Rows};
+use crate::backend::opencl::context::Context;
 use crate::backend::opencl::ops::Pass;
-use crate::backend::opencl::ops::rowwise::{bind_argmax, bind_norm, upload_norm};
+use crate::backend::opencl::ops::rowwise::{Addition, bind_argmax, bind_norm, upload_norm};
 use crate::backend::opencl::program::Program;
+use crate::model::Norm;
 
 pub fn norm(program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
-    let (context, size) = (&program.context, program.group + rng.usize(2..100));
-    [(false, None), (true, Some([0.5, 3.0]))].into_iter().try_fold(0.0, |worst: f32, (centred, add)| {
-        let (norm, mut want) = (random_norm(size, centred, rng), random(3 * size, rng));
-        let x: Vec<_> = random(3 * size, rng).iter().map(|value| (value + 0.5) * 1e5).collect();
-        let out = upload(context, &want, size)?;
-        let mut step = bind_norm(program, &upload_norm(context, &norm)?, &upload(context, &x, size)?, add, &out)?;
-        step(&Pass { position: 0, rows: 1..3 })?;
-        for (out, y) in want[size..].iter_mut().zip(x[size..].chunks(size).flat_map(|x| normed(Some(&norm), x))) {
-            *out = add.map_or(y, |[scale, after]| (*out + scale * y) * after);
-        }
-        Ok(worst.max(rows_error(&out, &want)?))
-    })
+    let (context, size, pass) = (&program.context, program.group + rng.usize(2..100), Pass { position: 0, rows: 1..3 });
+    let (norm, x) = (random_norm(size, false, rng), large_rows(size, rng));
+    let out = Rows::new(context, 3, size)?;
+    bind_norm(program, &upload_norm(context, &norm)?, &upload(context, &x, size)?, &out)?(&pass)?;
+    let rows = x[size..].chunks(size).flat_map(|x| normed(Some(&norm), x));
+    let want: Vec<_> = std::iter::repeat_n(0.0, size).chain(rows).collect();
+
+    let (addition, sums) = addition(context, &random(3 * size, rng), &random_norm(size, true, rng), rng)?;
+    addition.bind(program)?(&pass)?;
+    Ok(rows_error(&out, &want)?.max(rows_error(&addition.sum, &sums)?))
+}
+
+fn large_rows(size: usize, rng: &mut Rng) -> Vec<f32> {
+    random(3 * size, rng).iter().map(|value| (value + 0.5) * 1e5).collect()
+}
+
+/// An addition over three rows that comes to `sums`, and what its result holds once all rows but the first are done.
+pub fn addition(context: &Arc<Context>, sums: &[f32], norm: &Norm, rng: &mut Rng) -> Result<(Addition, Vec<f32>)> {
+    let (size, scale, after) = (norm.weight.len(), 0.5, 3.0);
+    let term = large_rows(size, rng);
+    let terms = term.chunks(size).flat_map(|row| normed(Some(norm), row));
+    let base: Vec<_> = sums.iter().zip(terms).map(|(sum, term)| sum / after - scale * term).collect();
+    let (base, term, norm) =
+        (upload(context, &base, size)?, upload(context, &term, size)?, upload_norm(context, norm)?);
+    let addition = Addition { base, term, norm, scale, after, sum: Rows::new(context, 3, size)? };
+    Ok((addition, [&vec![0.0; size], &sums[size..]].concat()))
 }
 
 /// The error is the share of rows with a wrong id.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::rowwise::Addition;
 use crate::backend::opencl::buffer::{Buffer, Rows};
 use crate::backend::opencl::check;
-use crate::backend::opencl::kernel::{Kernel, arguments};
+use crate::backend::opencl::kernel::{Argument, Kernel, arguments};
 use crate::backend::opencl::program::{Operation, Program, Shape, sources};
 use crate::backend::opencl::tuning::{GemmTile, MatvecTile, Tuning, Variant};
 use crate::backend::opencl::weights::{Layout, Part};
@@ -17,25 +18,33 @@ use crate::quant::Type;
 /// The most tokens for which reading the weights once each is cheaper than a mostly empty tile.
 pub const MATVEC_TOKENS: usize = 4;
 
-pub fn matvec(kind: Type, tuning: &Tuning) -> Operation {
+/// With `adds`, the kernel first works out an [`Addition`], whose sum is its input.
+pub fn matvec(kind: Type, adds: bool, tuning: &Tuning) -> Operation {
     let MatvecTile { group, rows, item_rows, depth } = tuning.matvec;
     let shape = move |group: usize| {
         let lanes = (rows / item_rows).min(group);
         let (rows, slices) = ((lanes * item_rows).max(2), group / lanes);
         // Floats fill the registers sooner. A chunk holds both runs of each unit, which can be four units apart.
         let depth = if kind.is_float() { 1 } else { depth.max(4usize.div_ceil(slices)) };
-        let defines = [("TILE_ROWS", rows), ("LANES", lanes), ("DEPTH", depth)];
+        let mut defines = vec![("TILE_ROWS", rows), ("LANES", lanes), ("DEPTH", depth)];
+        defines.extend(adds.then_some(("ADDITION", 1)));
         let local_bytes = 4 * (36 * slices * depth + (slices + 2) * rows + group);
         Shape { defines: [&defines[..], &Layout::defines(kind)].concat(), local_bytes }
     };
     Operation {
         kernel: "matvec",
-        subject: kind.to_string(),
+        subject: if adds { format!("{kind}, adding") } else { kind.to_string() },
         sources: sources!["include/norms", "include/weights", "include/finish", "matvec"],
         optional: Variant { integer_dot: !kind.is_float(), images: true, ..Variant::BASELINE },
         group,
         shape: Box::new(shape),
-        check: Box::new(move |program, rng| check::product::matvec(kind, program, rng)),
+        check: Box::new(move |program, rng| {
+            if adds {
+                check::product::adding_matvec(kind, program, rng)
+            } else {
+                check::product::matvec(kind, program, rng)
+            }
+        }),
     }
 }
 
@@ -115,13 +124,26 @@ impl Product {
         finish: Finish,
         out: &Rows,
     ) -> Result<Product> {
-        Product::bind(program, part, x, Some(norm), finish, out)
+        Product::bind(program, part, x, &arguments![norm], finish, out)
+    }
+
+    /// The same for a program that adds. The addition's norm is also an RMS norm without a bias.
+    pub fn adding_matvec(
+        program: &Arc<Program>,
+        part: &Part,
+        addition: &Addition,
+        norm: Option<&Buffer>,
+        finish: Finish,
+        out: &Rows,
+    ) -> Result<Product> {
+        let Addition { base, term, scale, after, sum, .. } = addition;
+        Product::bind(program, part, base, &arguments![norm, term, &addition.norm, *scale, *after, sum], finish, out)
     }
 
     pub fn gemm(program: &Arc<Program>, part: &Part, x: &Rows, finish: Finish, out: &Rows) -> Result<Product> {
         Ok(Product {
             tile_tokens: Some(program.define("TILE_TOKENS")),
-            ..Product::bind(program, part, x, None, finish, out)?
+            ..Product::bind(program, part, x, &[], finish, out)?
         })
     }
 
@@ -129,7 +151,7 @@ impl Product {
         program: &Arc<Program>,
         part: &Part,
         x: &Rows,
-        norm: Option<Option<&Buffer>>,
+        last: &[Argument],
         finish: Finish,
         out: &Rows,
     ) -> Result<Product> {
@@ -144,7 +166,7 @@ impl Product {
         fixed.extend(image.iter().flat_map(|image| arguments![image]));
         fixed.extend(arguments![x.width, x, part.rows.len(), part.bias.as_ref(), mode, a, b]);
         fixed.extend(arguments![out, out.stride(), first, factors, stride, offset]);
-        fixed.extend(norm.into_iter().flat_map(|norm| arguments![norm]));
+        fixed.extend_from_slice(last);
         let row_tiles = part.rows.len().div_ceil(program.define("TILE_ROWS"));
         Ok(Product { kernel: Kernel::new(program, &fixed)?, row_tiles, tile_tokens: None })
     }

@@ -39,11 +39,31 @@ pub fn upload_norm(context: &Arc<Context>, norm: &Norm) -> Result<Buffer> {
     Buffer::of(context, &values)
 }
 
-/// `out = norm(x)`, or with `add = [scale, after]`, `out = (out + scale * norm(x)) * after`.
-pub fn bind_norm(program: &Arc<Program>, norm: &Buffer, x: &Rows, add: Option<[f32; 2]>, out: &Rows) -> Result<Step> {
-    let [scale, after] = add.unwrap_or_default();
-    let mut kernel = Kernel::new(program, &arguments![x.width, x, norm, out, add.is_some(), scale, after])?;
-    Ok(Box::new(move |pass| kernel.launch([pass.rows.start], [pass.rows.len(), 1])))
+/// `out = norm(x)`.
+pub fn bind_norm(program: &Arc<Program>, norm: &Buffer, x: &Rows, out: &Rows) -> Result<Step> {
+    Ok(for_each_row(Kernel::new(program, &arguments![x.width, x, norm, out, None::<&Buffer>, 0.0f32, 0.0f32])?))
+}
+
+/// `sum = (base + scale * norm(term)) * after`: how a result joins the residual in a layer that norms it first.
+pub struct Addition {
+    pub base: Rows,
+    pub term: Rows,
+    pub norm: Buffer,
+    pub scale: f32,
+    pub after: f32,
+    pub sum: Rows,
+}
+
+impl Addition {
+    /// As a launch of its own, of the `norm` program.
+    pub fn bind(&self, program: &Arc<Program>) -> Result<Step> {
+        let Addition { base, term, norm, scale, after, sum } = self;
+        Ok(for_each_row(Kernel::new(program, &arguments![term.width, term, norm, sum, base, *scale, *after])?))
+    }
+}
+
+fn for_each_row(mut kernel: Kernel<1>) -> Step {
+    Box::new(move |pass| kernel.launch([pass.rows.start], [pass.rows.len(), 1]))
 }
 
 /// Works on as many rows as the pass has, from row 0 on.

@@ -1,5 +1,7 @@
 //! Turns a model's layers into steps, with their weights uploaded and their kernels bound.
 
+mod products;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -8,13 +10,14 @@ use anyhow::Result;
 use super::buffer::{Buffer, Rows};
 use super::device::Device;
 use super::ops::attention::{self, Heads};
-use super::ops::product::{self, Finish, MATVEC_TOKENS, Product};
+use super::ops::product::Finish;
 use super::ops::ring::Ring;
-use super::ops::{Pass, Step, recurrent, rowwise};
+use super::ops::rowwise::Addition;
+use super::ops::{Step, recurrent, rowwise};
 use super::program::{Operation, Program};
-use super::weights::{self, Order};
+use super::weights;
 use crate::backend::Span;
-use crate::model::{Activation, Attention, DeltaNet, FeedForward, KeyValueSource, Linear, Mixer, Model, Norm};
+use crate::model::{Activation, Attention, DeltaNet, FeedForward, KeyValueSource, Mixer, Model, Norm};
 
 /// The head works through a batch in pieces whose logits take at most this much.
 const LOGITS_BYTES: usize = 16 << 20;
@@ -39,7 +42,9 @@ pub struct Head {
 pub struct Plan {
     /// The most tokens in a pass.
     pub chunk: usize,
+    /// The hidden state before the steps, and after them.
     pub hidden: Rows,
+    pub result: Rows,
     pub per_layer: Option<Rows>,
     pub steps: Vec<Step>,
     /// The steps from this one on only feed logits.
@@ -55,9 +60,11 @@ impl Plan {
         let chunk = span.batch.min(device.tuning.chunk);
         let rows = |width| Rows::new(&device.context, chunk, width);
         let has_inputs = model.per_layer_width() > 0 && !span.layers.is_empty();
+        let hidden = rows(model.width)?;
         let plan = Plan {
             chunk,
-            hidden: rows(model.width)?,
+            result: hidden.clone(),
+            hidden,
             per_layer: has_inputs.then(|| rows(model.per_layer_width())).transpose()?,
             steps: Vec::new(),
             outputs_from: if span.layers.start > model.last_stateful_layer() { 0 } else { usize::MAX },
@@ -65,8 +72,23 @@ impl Plan {
             memory: Vec::new(),
             notes: Vec::new(),
         };
-        let mut builder = Builder { device, model, span, hidden: plan.hidden.clone(), plan, scratch: HashMap::new() };
+        let mut builder = Builder {
+            device,
+            model,
+            span,
+            hidden: plan.hidden.clone(),
+            moved: false,
+            pending: None,
+            plan,
+            scratch: HashMap::new(),
+        };
         span.layers.clone().try_for_each(|index| builder.layer(index))?;
+        // The head has so many groups that a launch costs less than each of them adding.
+        if let Some((addition, _)) = builder.pending.take() {
+            let step = addition.bind(&builder.program(rowwise::norm(&device.tuning))?)?;
+            builder.plan.steps.push(step);
+        }
+        builder.plan.result = builder.hidden.clone();
         if span.head {
             builder.plan.head = Some(builder.head()?);
         }
@@ -88,7 +110,7 @@ pub fn memory_needed(model: &Model, span: &Span) -> u64 {
     });
     // Layers share their scratch, which is about a row for each projection.
     let widest = layers.iter().map(|layer| layer.linears().iter().map(|linear| linear.weight.rows()).sum()).max();
-    let scratch = Rows::bytes(span.batch, widest.unwrap_or(0) + 2 * model.width + model.per_layer_width());
+    let scratch = Rows::bytes(span.batch, widest.unwrap_or(0) + 3 * model.width + model.per_layer_width());
     let logits = if span.head { Rows::bytes(head_rows(model, span.batch), model.vocab()) } else { 0 };
     weights.chain(states).chain([scratch, logits]).fold(0, usize::saturating_add) as u64
 }
@@ -106,6 +128,8 @@ enum Use {
     Mixed,
     /// A result that is still to be normed.
     Raw,
+    /// The residual, when it is not in the plan's own buffer.
+    Residual,
     AttentionParts,
 }
 
@@ -113,7 +137,11 @@ struct Builder<'a> {
     device: &'a Device,
     model: &'a Model,
     span: &'a Span,
+    /// The residual, and whether it has moved out of the plan's own buffer.
     hidden: Rows,
+    moved: bool,
+    /// What the next product must work out first, and whether `matvec` can.
+    pending: Option<(Addition, bool)>,
     plan: Plan,
     scratch: HashMap<(Use, usize), Rows>,
 }
@@ -135,8 +163,8 @@ impl Builder<'_> {
     }
 
     fn layer(&mut self, index: usize) -> Result<()> {
-        let (layer, hidden) = (&self.model.layers[index], self.hidden.clone());
-        let input = (&hidden, Some(&layer.mixer_norm));
+        let layer = &self.model.layers[index];
+        let input = (&self.hidden.clone(), Some(&layer.mixer_norm));
         let (mixed, output) = match &layer.mixer {
             Mixer::Attention(attention) => (self.attention(index, attention, input)?, &attention.output),
             Mixer::ShortConv(conv) => {
@@ -149,14 +177,14 @@ impl Builder<'_> {
         self.stored(index);
         self.add(output, &mixed, layer.mixer_post_norm.as_ref(), [layer.residual_scale, 1.0])?;
 
-        let inner = self.feed_forward(&layer.ffn, (&hidden, Some(&layer.ffn_norm)))?;
+        let inner = self.feed_forward(&layer.ffn, (&self.hidden.clone(), Some(&layer.ffn_norm)))?;
         let after = if layer.per_layer.is_some() { 1.0 } else { layer.output_scale };
         self.add(&layer.ffn.down, &inner, layer.ffn_post_norm.as_ref(), [layer.residual_scale, after])?;
 
         if let (Some(block), Some(inputs)) = (&layer.per_layer, self.plan.per_layer.clone()) {
             let gated = self.rows(Use::Projected, block.gate.weight.rows())?;
             let finish = Finish::Activate(Activation::Gelu, Some((&inputs, index * gated.width)));
-            self.push_product(&[&block.gate], (&hidden, None), finish, &gated)?;
+            self.push_product(&[&block.gate], (&self.hidden.clone(), None), finish, &gated)?;
             self.add(&block.projection, &gated, Some(&block.norm), [1.0, layer.output_scale])?;
         }
         Ok(())
@@ -251,19 +279,6 @@ impl Builder<'_> {
         Ok(inner)
     }
 
-    /// `hidden = (hidden + scale * norm(linear(x))) * after`
-    fn add(&mut self, linear: &Linear, x: &Rows, norm: Option<&Norm>, [scale, after]: [f32; 2]) -> Result<()> {
-        let hidden = self.hidden.clone();
-        let Some(norm) = norm else {
-            return self.push_product(&[linear], (x, None), Finish::Add { scale, after }, &hidden);
-        };
-        let (raw, norm) = (self.rows(Use::Raw, hidden.width)?, rowwise::upload_norm(&self.device.context, norm)?);
-        self.push_product(&[linear], (x, None), Finish::PLAIN, &raw)?;
-        let program = self.program(rowwise::norm(&self.device.tuning))?;
-        self.plan.steps.push(rowwise::bind_norm(&program, &norm, &raw, Some([scale, after]), &hidden)?);
-        Ok(())
-    }
-
     fn head(&mut self) -> Result<Head> {
         let (head, context, hidden) = (&self.model.head, &self.device.context, self.hidden.clone());
         let rows = head_rows(self.model, self.plan.chunk);
@@ -273,67 +288,6 @@ impl Builder<'_> {
         let project = self.product(&[&head.output], (&hidden, Some(&head.norm)), finish, &logits, |_| 0)?;
         let choose = rowwise::bind_argmax(&self.program(rowwise::argmax(&self.device.tuning))?, &logits, &ids)?;
         Ok(Head { project, choose, logits, ids, rows })
-    }
-
-    /// The results of `linears`, side by side.
-    fn project(&mut self, linears: &[&Linear], input: Input) -> Result<Rows> {
-        let out = self.rows(Use::Projected, linears.iter().map(|linear| linear.weight.rows()).sum())?;
-        self.push_product(linears, input, Finish::PLAIN, &out)?;
-        Ok(out)
-    }
-
-    fn push_product(&mut self, linears: &[&Linear], input: Input, finish: Finish, out: &Rows) -> Result<()> {
-        let step = self.product(linears, input, finish, out, |pass| pass.rows.start)?;
-        self.plan.steps.push(step);
-        Ok(())
-    }
-
-    /// `out_row` says where the result for the first token of a pass goes.
-    fn product(
-        &mut self,
-        linears: &[&Linear],
-        (x, norm): Input,
-        finish: Finish,
-        out: &Rows,
-        out_row: fn(&Pass) -> usize,
-    ) -> Result<Step> {
-        let (context, tuning, batches) = (&self.device.context, &self.device.tuning, self.plan.chunk > MATVEC_TOKENS);
-        let order = if let Finish::Gate(_) = finish { Order::Interleaved } else { Order::Stacked };
-        let largest_image = if tuning.variant.images { context.info.largest_image } else { usize::MAX };
-        let parts = weights::upload(context, linears, order, context.info.largest_buffer.min(largest_image))?;
-
-        // `matvec` applies a plain RMS norm itself. Any other takes a launch, as every norm does before `gemm`.
-        let folds = norm.is_some_and(|norm| !norm.centred && norm.bias.is_none());
-        let norm = norm.map(|norm| rowwise::upload_norm(context, norm)).transpose()?;
-        let normed = if norm.is_some() { self.rows(Use::Normed, x.width)? } else { x.clone() };
-        let (mut few, mut many) = (Vec::new(), Vec::new());
-        for (steps, needed) in [(&mut few, !folds), (&mut many, batches)] {
-            if let Some(norm) = norm.as_ref().filter(|_| needed) {
-                steps.push(rowwise::bind_norm(&self.program(rowwise::norm(tuning))?, norm, x, None, &normed)?);
-            }
-        }
-        let step = |mut product: Product| -> Step { Box::new(move |pass| product.launch(&pass.rows, out_row(pass))) };
-        for part in &parts {
-            let (x, norm) = if folds { (x, norm.as_ref()) } else { (&normed, None) };
-            few.push(step(Product::matvec(
-                &self.program(product::matvec(part.kind, tuning))?,
-                part,
-                x,
-                norm,
-                finish,
-                out,
-            )?));
-            if batches {
-                many.push(step(Product::gemm(
-                    &self.program(product::gemm(part.kind, tuning))?,
-                    part,
-                    &normed,
-                    finish,
-                    out,
-                )?));
-            }
-        }
-        Ok(by_count(MATVEC_TOKENS, few, many))
     }
 }
 
