@@ -242,6 +242,14 @@ mod tests {
     }
 
     #[test]
+    fn a_long_batch_of_long_rows_has_the_scalar_bits() {
+        let mut rng = Rng::with_seed(0);
+        let (matrix, x) = (Matrix::random(Type::Q4_K, BAND, 2304, &mut rng), random(&mut rng, 53 * 2304, 1.0));
+        let results: Vec<_> = Isa::available().iter().map(|isa| multiply(isa.kernels(), &matrix, &x)).collect();
+        assert!(results.iter().all(|result| result.is_ok() && *result == results[0]));
+    }
+
+    #[test]
     fn a_nan_activation_reaches_the_result() {
         let (matrix, mut x) = (Matrix::random(Type::Q4_0, 3, 64, &mut Rng::with_seed(0)), [1.0; 64]);
         x[40] = f32::NAN;

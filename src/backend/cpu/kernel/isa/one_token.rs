@@ -116,7 +116,7 @@ fn rows<const LEVEL: u8, W: Format, const V: usize>(s: Neon<LEVEL>, job: Job, ou
         let mut rows = [Rows { running: [zero; 4], before: zero, sums: s.splat(0.0) }; V];
         let mut cursors =
             array!(v in V => array!(i in 4 => job.weights.as_ptr().wrapping_add((row + 4 * v + i) * job.stride())));
-        let mut ahead = Ahead::new(job, row, 4 * V, 0);
+        let mut ahead = Ahead::new(job, row + 4 * V, 4 * V, 0);
         for tokens in job.activations[..job.groups].chunks_exact(W::KIND.block_len() / GROUP) {
             unroll!(v in [0, 1] {
                 if const { v < V } {

@@ -12,7 +12,7 @@ pub fn decode<S: Integers, W: Format, const T: usize>(s: S, job: Job, out: &mut 
     let (coding, per_block) = (W::coding::<S>(), W::KIND.block_len() / GROUP);
     let activations = &job.activations.as_chunks::<T>().0[..job.groups];
     for row in (0..BAND).step_by(S::LANES) {
-        let (mut sums, mut ahead) = ([[s.splat(0.0)]; T], Ahead::new(job, row, S::LANES, 0));
+        let (mut sums, mut ahead) = ([[s.splat(0.0)]; T], Ahead::new(job, row + S::LANES, S::LANES, 0));
         let nothing = Unpacked { codes: [s.splat_word(0); 8], scales: [s.splat(0.0); 2], minimums: [s.splat(0.0); 2] };
         let mut late = Late { dots: [s.splat_word(0); 2], weights: nothing, token: &activations[0][0] };
         for (block, tokens) in activations.chunks_exact(per_block).enumerate() {

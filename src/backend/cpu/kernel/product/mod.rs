@@ -58,7 +58,7 @@ impl<'a> Job<'a> {
     }
 }
 
-/// Rows are read side by side, which hardware prefetchers follow badly. This fetches the next
+/// Rows are read side by side, which hardware prefetchers follow badly. This fetches a later
 /// strip of rows in address order, at the pace at which the present one is used.
 #[derive(Clone, Copy)]
 pub struct Ahead {
@@ -67,10 +67,10 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    /// For the strip of `rows` rows that starts at `row`, read from `block` on.
+    /// Fetches the strip of `rows` rows that starts at `row`, while the present one is read from `block` on.
     #[inline(always)]
     pub fn new(job: Job, row: usize, rows: usize, block: usize) -> Ahead {
-        let start = (row + rows) * job.stride() + block * rows * job.kind.block_bytes();
+        let start = row * job.stride() + block * rows * job.kind.block_bytes();
         Ahead { next: job.weights.as_ptr().wrapping_add(start), rows }
     }
 

@@ -8,8 +8,11 @@ use crate::quant::GROUP;
 
 /// Weights in a prefill panel: with their scales they stay in the first-level cache.
 const PANEL_WEIGHTS: usize = 16 * 1024;
-/// Room for a panel in [`Unpacked`] form.
-pub const PANEL_BYTES: usize = PANEL_WEIGHTS * 3 / 2;
+/// Room for a band's panels in [`Unpacked`] form. A strip has at least eight rows.
+pub const PANEL_BYTES: usize = BAND / 8 * PANEL_WEIGHTS * 3 / 2;
+/// Tiles of tokens that meet all of a band's panels in turn, so that they come from the second-level cache.
+/// Read anew for each strip, a batch's activations would take all of a phone's memory bandwidth.
+const TILES: usize = 8;
 
 /// The innermost step of prefill: a strip of `P * R` vectors of rows times `T` tokens.
 pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize> {
@@ -76,25 +79,30 @@ pub fn prefill<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, cons
     let strip = P * R * S::LANES;
     let depth = PANEL_WEIGHTS / GROUP / strip;
     // SAFETY: vectors are valid with any bits.
-    let (_, panel, _) = unsafe { panel.align_to_mut::<[[Unpacked<S>; R]; P]>() };
+    let (_, panels, _) = unsafe { panel.align_to_mut::<[[Unpacked<S>; R]; P]>() };
+    let panels = &mut panels[..BAND / strip * depth];
     let out = &mut out.as_chunks_mut::<T>().0[..job.tokens.div_ceil(T)];
     let activations = &job.activations.as_chunks::<T>().0[..out.len() * job.groups];
     out.fill([[0.0; BAND]; T]);
-    for row in (0..BAND).step_by(strip) {
-        for first in (0..job.groups).step_by(depth) {
-            let panel = &mut panel[..depth.min(job.groups - first)];
+    for first in (0..job.groups).step_by(depth) {
+        let (depth, strips) = (depth.min(job.groups - first), (0..BAND).step_by(strip));
+        for (row, panel) in strips.clone().zip(panels.chunks_exact_mut(depth)) {
             s.enter(
                 #[inline(always)]
                 || pack::<S, W, K, P, R, T>(s, job, row, first, panel),
             );
-            s.enter(
-                #[inline(always)]
-                || {
-                    for (out, tokens) in out.iter_mut().zip(activations.chunks_exact(job.groups)) {
-                        K::multiply::<W>(s, panel_coding::<S, W>(), panel, &tokens[first..], row, out);
-                    }
-                },
-            );
+        }
+        for (out, tiles) in out.chunks_mut(TILES).zip(activations.chunks(TILES * job.groups)) {
+            for (row, panel) in strips.clone().zip(panels.chunks_exact(depth)) {
+                s.enter(
+                    #[inline(always)]
+                    || {
+                        for (out, tokens) in out.iter_mut().zip(tiles.chunks_exact(job.groups)) {
+                            K::multiply::<W>(s, panel_coding::<S, W>(), panel, &tokens[first..], row, out);
+                        }
+                    },
+                );
+            }
         }
     }
 }
@@ -116,7 +124,7 @@ fn pack<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, const R: us
 ) {
     let (coding, per_block) = (W::coding::<S>(), W::KIND.block_len() / GROUP);
     let shift = s.splat_byte(panel_coding::<S, W>().offset.wrapping_sub(coding.offset));
-    let mut ahead = Ahead::new(job, row, P * R * S::LANES, first / per_block);
+    let mut ahead = Ahead::new(job, row + BAND, P * R * S::LANES, first / per_block);
     for (index, groups) in panel.chunks_exact_mut(per_block).enumerate() {
         let block = first / per_block + index;
 
