@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Result, bail, ensure};
 use cl3::OpenClRuntime;
@@ -79,6 +79,7 @@ pub fn choose(options: &Options) -> Result<Found> {
 pub fn bind(library: &str) -> Result<()> {
     static BOUND: OnceLock<String> = OnceLock::new();
     let bound = BOUND.get_or_init(|| {
+        let _alone = one_at_a_time();
         // SAFETY: Rust's own readers of the environment take the same lock, and no driver has
         // been given work that could read it on another thread.
         unsafe { std::env::set_var("OPENCL_DYLIB_PATH", library) };
@@ -107,7 +108,15 @@ fn load(library: &str) -> Result<ManuallyDrop<Library>, String> {
     unsafe { Library::new(library) }.map(ManuallyDrop::new).map_err(|error| why_not_opened(library, &error))
 }
 
+/// A driver sets itself up in its first calls, reading the environment. PoCL then shows a second thread
+/// devices that are half made.
+fn one_at_a_time() -> MutexGuard<'static, ()> {
+    static SEARCH: Mutex<()> = Mutex::new(());
+    SEARCH.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn probe(library: &str) -> Result<Vec<Found>, String> {
+    let _alone = one_at_a_time();
     let opened = load(library)?;
     // SAFETY: the library is loaded already, and every function of the table is optional.
     let driver = unsafe { OpenClRuntime::load(library) }.map_err(|error| error.to_string())?;
