@@ -9,12 +9,13 @@ use super::buffer::{Buffer, Rows, Transfers};
 use super::context::Context;
 use super::device::Device;
 use super::ops::Pass;
-use super::plan::{Memory, Plan};
+use super::plan::{Head, Memory, Plan};
 use crate::backend::{Batch, LayerState, Output, Span, Stage};
 use crate::model::Model;
 
 pub struct GpuStage {
     plan: Plan,
+    head: Head,
     span: Span,
     /// A copy of each buffer of recurrent state, once one has been saved.
     snapshot: Vec<Buffer>,
@@ -26,9 +27,17 @@ pub struct GpuStage {
 impl GpuStage {
     pub fn new(device: &Arc<Device>, model: &Arc<Model>, span: Span) -> Result<GpuStage> {
         ensure!(!span.embeds, "embeddings are looked up on the CPU");
-        let plan = Plan::new(device, model, &span)?;
+        ensure!(span.head, "the device takes the last layers, and so the head");
+        let (plan, head) = Plan::new(device, model, &span)?;
         device.context.finish().with_context(|| format!("cannot upload the weights to {}", device.describe()))?;
-        Ok(GpuStage { plan, span, snapshot: Vec::new(), inputs: Default::default(), context: device.context.clone() })
+        Ok(GpuStage {
+            plan,
+            head,
+            span,
+            snapshot: Vec::new(),
+            inputs: Default::default(),
+            context: device.context.clone(),
+        })
     }
 
     /// What the user should know: the variants that gave way to their baseline.
@@ -46,8 +55,8 @@ impl GpuStage {
 
 impl Stage for GpuStage {
     fn forward(&mut self, batch: &mut Batch) -> Result<()> {
-        let (plan, tokens) = (&mut self.plan, batch.ids.len());
-        let (width, inputs) = (plan.hidden.width, [Some(&plan.hidden), plan.per_layer.as_ref()].into_iter().flatten());
+        let (plan, head, tokens) = (&mut self.plan, &mut self.head, batch.ids.len());
+        let inputs = [Some(&plan.hidden), plan.per_layer.as_ref()].into_iter().flatten();
         for ((rows, values), padded) in inputs.clone().zip([&*batch.hidden, &*batch.per_layer]).zip(&mut self.inputs) {
             padded.clear();
             Rows::pad(&values[..tokens * rows.width], rows.width, padded);
@@ -56,11 +65,11 @@ impl Stage for GpuStage {
             Output::Logits(logits) => (logits, &mut []),
             Output::Greedy(ids) => (&mut [], ids),
         };
-        let hidden = &mut batch.hidden[..tokens * width];
+
         let (position, first_output) = (batch.position, tokens - batch.outputs);
         Transfers::run(&self.context, |transfers| {
-            for (start, hidden) in (0..tokens).step_by(plan.chunk).zip(hidden.chunks_mut(plan.chunk * width)) {
-                let (position, count) = (position + start, hidden.len() / width);
+            for start in (0..tokens).step_by(plan.chunk) {
+                let (position, count) = (position + start, plan.chunk.min(tokens - start));
                 for (rows, padded) in inputs.clone().zip(&self.inputs) {
                     transfers.write(&rows.buffer, 0, &padded[start * rows.stride()..][..count * rows.stride()])?;
                 }
@@ -71,10 +80,7 @@ impl Stage for GpuStage {
                         step(&Pass { position, rows })?;
                     }
                 }
-                let Some(head) = &mut plan.head else {
-                    transfers.read_rows(&plan.result, hidden)?;
-                    continue;
-                };
+
                 for first in outputs.step_by(head.rows) {
                     let pass = Pass { position, rows: first..count.min(first + head.rows) };
                     (head.project)(&pass)?;

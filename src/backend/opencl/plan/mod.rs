@@ -42,33 +42,33 @@ pub struct Head {
 pub struct Plan {
     /// The most tokens in a pass.
     pub chunk: usize,
-    /// The hidden state before the steps, and after them.
+    /// Where the hidden state comes in.
     pub hidden: Rows,
-    pub result: Rows,
     pub per_layer: Option<Rows>,
     pub steps: Vec<Step>,
     /// The steps from this one on only feed logits.
     pub outputs_from: usize,
-    pub head: Option<Head>,
+
     /// For each layer of the span.
     pub memory: Vec<Memory>,
     pub notes: Vec<String>,
 }
 
 impl Plan {
-    pub fn new(device: &Device, model: &Model, span: &Span) -> Result<Plan> {
+    /// The layers' steps, and the head that follows them.
+    pub fn new(device: &Device, model: &Model, span: &Span) -> Result<(Plan, Head)> {
         let chunk = span.batch.min(device.tuning.chunk);
         let rows = |width| Rows::new(&device.context, chunk, width);
         let has_inputs = model.per_layer_width() > 0 && !span.layers.is_empty();
         let hidden = rows(model.width)?;
         let plan = Plan {
             chunk,
-            result: hidden.clone(),
+
             hidden,
             per_layer: has_inputs.then(|| rows(model.per_layer_width())).transpose()?,
             steps: Vec::new(),
             outputs_from: if span.layers.start > model.last_stateful_layer() { 0 } else { usize::MAX },
-            head: None,
+
             memory: Vec::new(),
             notes: Vec::new(),
         };
@@ -88,18 +88,15 @@ impl Plan {
             let step = addition.bind(&builder.program(rowwise::norm(&device.tuning))?)?;
             builder.plan.steps.push(step);
         }
-        builder.plan.result = builder.hidden.clone();
-        if span.head {
-            builder.plan.head = Some(builder.head()?);
-        }
-        Ok(builder.plan)
+        let head = builder.head()?;
+        Ok((builder.plan, head))
     }
 }
 
 /// The bytes that a stage takes on its device: weights, caches and scratch.
 pub fn memory_needed(model: &Model, span: &Span) -> u64 {
     let layers = &model.layers[span.layers.clone()];
-    let linears = layers.iter().flat_map(|layer| layer.linears()).chain(span.head.then_some(&model.head.output));
+    let linears = layers.iter().flat_map(|layer| layer.linears()).chain([&model.head.output]);
     let weights = linears.map(|linear| weights::device_bytes(&linear.weight));
     let states = layers.iter().map(|layer| match (&layer.mixer, layer.mixer.recurrent_state()) {
         (Mixer::Attention(heads), _) if layer.mixer.shared_cache().is_none() => {
@@ -111,7 +108,7 @@ pub fn memory_needed(model: &Model, span: &Span) -> u64 {
     // Layers share their scratch, which is about a row for each projection.
     let widest = layers.iter().map(|layer| layer.linears().iter().map(|linear| linear.weight.rows()).sum()).max();
     let scratch = Rows::bytes(span.batch, widest.unwrap_or(0) + 3 * model.width + model.per_layer_width());
-    let logits = if span.head { Rows::bytes(head_rows(model, span.batch), model.vocab()) } else { 0 };
+    let logits = Rows::bytes(head_rows(model, span.batch), model.vocab());
     weights.chain(states).chain([scratch, logits]).fold(0, usize::saturating_add) as u64
 }
 
@@ -165,17 +162,17 @@ impl Builder<'_> {
     fn layer(&mut self, index: usize) -> Result<()> {
         let layer = &self.model.layers[index];
         let input = (&self.hidden.clone(), Some(&layer.mixer_norm));
-        let (mixed, output) = match &layer.mixer {
-            Mixer::Attention(attention) => (self.attention(index, attention, input)?, &attention.output),
+        let mixed = match &layer.mixer {
+            Mixer::Attention(attention) => self.attention(index, attention, input)?,
             Mixer::ShortConv(conv) => {
                 let (projected, [past, _]) =
                     (self.project(&[&conv.input], input)?, self.recurrent_state(&layer.mixer)?);
-                (self.conv(&conv.kernel, true, &projected, &past, self.model.width)?, &conv.output)
+                self.conv(&conv.kernel, true, &projected, &past, self.model.width)?
             }
-            Mixer::DeltaNet(net) => (self.delta_net(&layer.mixer, net, input)?, &net.output),
+            Mixer::DeltaNet(net) => self.delta_net(&layer.mixer, net, input)?,
         };
         self.stored(index);
-        self.add(output, &mixed, layer.mixer_post_norm.as_ref(), [layer.residual_scale, 1.0])?;
+        self.add(layer.mixer.output(), &mixed, layer.mixer_post_norm.as_ref(), [layer.residual_scale, 1.0])?;
 
         let inner = self.feed_forward(&layer.ffn, (&self.hidden.clone(), Some(&layer.ffn_norm)))?;
         let after = if layer.per_layer.is_some() { 1.0 } else { layer.output_scale };
