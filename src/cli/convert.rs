@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use pudu::gguf::Type;
-use pudu::import;
+use pudu::import::{self, FileType};
 
 use super::console::Bar;
 
@@ -15,14 +14,14 @@ pub struct Args {
     source: String,
     /// The type of the weights: f32, f16, q8_0 or q4_0
     #[arg(long = "type", alias = "outtype", value_name = "TYPE", value_parser = kind)]
-    kind: Type,
+    kind: FileType,
     /// The GGUF file to write
     #[arg(short, long, alias = "outfile", value_name = "FILE")]
     output: PathBuf,
 }
 
-fn kind(name: &str) -> Result<Type> {
-    import::convertible(name).context("expected f32, f16, q8_0 or q4_0")
+fn kind(name: &str) -> Result<FileType> {
+    FileType::named(name).context("expected f32, f16, q8_0 or q4_0")
 }
 
 pub fn run(args: Args) -> Result<()> {

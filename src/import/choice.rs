@@ -53,7 +53,8 @@ pub fn has_safetensors(paths: &[String]) -> bool {
 pub fn lack(paths: &[String], tag: Option<&str>) -> String {
     let mut offers: Vec<String> = models(paths).iter().map(|path| path.escape_debug().to_string()).collect();
     if has_safetensors(paths) {
-        offers.push(format!("safetensors that convert to {}", convert::TYPES.map(|kind| kind.name()).join(", ")));
+        let types: Vec<_> = convert::FileType::ALL.iter().map(ToString::to_string).collect();
+        offers.push(format!("safetensors that convert to {}", types.join(", ")));
     }
     match tag {
         _ if offers.is_empty() => format!("it has neither a GGUF model nor {}", convert::WEIGHTS),

@@ -115,7 +115,7 @@ fn models(repository: &Repository) -> Vec<Cached> {
             found.push(Cached::new(format!("{}:{tag}", repository.name), kind, files));
         }
         let conversions = super::Conversions { folder, model: repository.model() };
-        for kind in super::convert::TYPES {
+        for &kind in super::FileType::ALL {
             let name = format!("{}:{kind}", repository.name);
             found.extend(conversions.find(Some(kind)).map(|file| Cached::new(name, "converted", vec![file])));
         }

@@ -9,12 +9,12 @@ mod store;
 #[cfg(test)]
 mod tests;
 
+pub use convert::FileType;
+
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::gguf::Declaration;
-use crate::quant::Type;
 use crate::system;
 use address::Address;
 use convert::Checkpoint;
@@ -43,14 +43,13 @@ pub fn resolve_file(spec: &str, file: &str, progress: &mut dyn Progress) -> Resu
     resolve(&format!("{}:{file}", address.repository), progress)
 }
 
-/// Converts the safetensors in a folder or a repository to a GGUF of F32, F16, Q8_0 or Q4_0.
-pub fn convert(source: &str, kind: Type, out: &Path, progress: &mut dyn Progress) -> Result<()> {
-    ensure!(convert::TYPES.contains(&kind), "cannot convert to {kind}");
+/// Converts the safetensors in a folder or a repository to a GGUF.
+pub fn convert(source: &str, kind: FileType, out: &Path, progress: &mut dyn Progress) -> Result<()> {
     let path = Path::new(source);
     if path.is_dir() {
         let folder = path.canonicalize()?;
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
-        return Checkpoint::open(&folder).with_context(|| source.to_owned())?.write(&name, kind, out, progress);
+        return Checkpoint::open(&folder, &name).with_context(|| source.to_owned())?.write(kind, out, progress);
     }
     ensure!(!path.exists(), "{source} is a file; give the folder that holds config.json and the safetensors");
     let cache = system::cache_dir(None)?;
@@ -62,7 +61,7 @@ pub fn convert(source: &str, kind: Type, out: &Path, progress: &mut dyn Progress
     let pick = |snapshot: &mut Snapshot| fetch_checkpoint(snapshot, |_| 0);
     let folder = repository.cached(pick).map_or_else(|| gather(&repository, &hub, progress, pick), Ok);
     let folder = folder.with_context(|| format!("{source} is not a folder, so it was taken for a repository"))?;
-    Checkpoint::open(&folder).with_context(|| source.to_owned())?.write(repository.model(), kind, out, progress)
+    Checkpoint::open(&folder, repository.model()).with_context(|| source.to_owned())?.write(kind, out, progress)
 }
 
 /// What a repository has to offer.
@@ -79,7 +78,7 @@ fn resolve_with(hub: &Hub, cache: &Path, spec: &str, progress: &mut dyn Progress
 }
 
 fn resolve_in(repository: &Repository, hub: &Hub, tag: Option<&str>, progress: &mut dyn Progress) -> Result<PathBuf> {
-    let kind = tag.and_then(convertible);
+    let kind = tag.and_then(FileType::named);
     let pick = |snapshot: &mut Snapshot| {
         let paths = snapshot.paths();
         if let Some(parts) = choice::gguf(&paths, tag) {
@@ -137,19 +136,18 @@ fn gather<T>(
     repository.gather(hub, copy.list(), progress, pick).map_err(|_| fault)
 }
 
-/// The type of this name, if `convert` can write it.
-pub fn convertible(tag: &str) -> Option<Type> {
-    convert::TYPES.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(tag))
-}
-
 /// Fetches what `convert` reads. The small files come first, to refuse a model before its weights are downloaded.
 /// `output_bytes` is the room that a model of so many parameters will take beside them.
 fn fetch_checkpoint(snapshot: &mut Snapshot, output_bytes: impl Fn(u64) -> u64) -> Result<PathBuf> {
     let paths = snapshot.paths();
     ensure!(choice::has_safetensors(&paths), "it has no {}", convert::WEIGHTS);
     let listed = |name: &&str| paths.iter().any(|path| path == name);
-    let folder = snapshot.fetch(&convert::DESCRIPTIONS.into_iter().filter(listed).collect::<Vec<_>>(), 0)?;
-    let weights = convert::weight_files(&folder, listed(&convert::WEIGHTS))?;
+    let folder = snapshot.fetch(&convert::DESCRIPTIONS.iter().copied().filter(listed).collect::<Vec<_>>(), 0)?;
+    let mut weights = convert::weight_files(&folder, listed(&convert::WEIGHTS))?;
+    // sentence-transformers keeps the layers after the pooling in numbered folders.
+    let is_module =
+        |path: &&String| path.starts_with(char::is_numeric) && path.ends_with(&format!("/{}", convert::WEIGHTS));
+    weights.extend(paths.iter().filter(is_module).cloned());
     if snapshot.holds(&weights) {
         return Ok(folder);
     }
@@ -157,10 +155,9 @@ fn fetch_checkpoint(snapshot: &mut Snapshot, output_bytes: impl Fn(u64) -> u64) 
 }
 
 /// About the size of a conversion.
-fn converted_bytes(parameters: u64, kind: Type) -> u64 {
-    const ROW: usize = 256;
-    let row_bytes = Declaration { name: String::new(), dims: vec![ROW], kind }.size().unwrap_or(0);
-    (parameters / ROW as u64).saturating_mul(row_bytes as u64)
+fn converted_bytes(parameters: u64, kind: FileType) -> u64 {
+    let kind = kind.main();
+    (parameters / kind.block_len() as u64).saturating_mul(kind.block_bytes() as u64)
 }
 
 /// The GGUFs made from one snapshot. They go on serving once its safetensors are dropped.
@@ -172,30 +169,30 @@ struct Conversions<'a> {
 impl Conversions<'_> {
     const DEFAULT_TYPE_FILE: &'static str = "default-type";
 
-    fn path(&self, kind: Type) -> PathBuf {
+    fn path(&self, kind: FileType) -> PathBuf {
         self.folder.join(format!("{}-{kind}.gguf", self.model.to_ascii_lowercase()))
     }
 
-    fn find(&self, kind: Option<Type>) -> Option<PathBuf> {
-        let default = || convertible(&std::fs::read_to_string(self.folder.join(Self::DEFAULT_TYPE_FILE)).ok()?);
+    fn find(&self, kind: Option<FileType>) -> Option<PathBuf> {
+        let default = || FileType::named(&std::fs::read_to_string(self.folder.join(Self::DEFAULT_TYPE_FILE)).ok()?);
         Some(self.path(kind.or_else(default)?)).filter(|path| path.is_file())
     }
 
-    fn make(&self, source: &Path, kind: Option<Type>, progress: &mut dyn Progress) -> Result<PathBuf> {
-        let checkpoint = Checkpoint::open(source)?;
+    fn make(&self, source: &Path, kind: Option<FileType>, progress: &mut dyn Progress) -> Result<PathBuf> {
+        let checkpoint = Checkpoint::open(source, self.model)?;
         let default = default_type(checkpoint.parameters());
         system::write_atomically(&self.folder.join(Self::DEFAULT_TYPE_FILE), false, |out| {
             Ok(write!(out, "{default}")?)
         })?;
         let kind = kind.unwrap_or(default);
-        checkpoint.write(self.model, kind, &self.path(kind), progress)?;
+        checkpoint.write(kind, &self.path(kind), progress)?;
         Ok(self.path(kind))
     }
 }
 
 /// Small models lose too much at four bits.
-fn default_type(parameters: u64) -> Type {
-    if parameters < 500_000_000 { Type::Q8_0 } else { Type::Q4_0 }
+fn default_type(parameters: u64) -> FileType {
+    if parameters < 500_000_000 { FileType::Q8_0 } else { FileType::Q4_0 }
 }
 
 /// Joins a name that a stranger chose, which must not lead out of `folder`.

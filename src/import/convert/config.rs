@@ -37,7 +37,7 @@ pub fn refuse_pointer(start: &[u8]) -> Result<()> {
 }
 
 /// A JSON object in which null counts as absent.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Config {
     name: String,
     values: Map<String, Value>,
@@ -46,6 +46,31 @@ pub struct Config {
 impl Config {
     pub fn read(folder: &Path, name: &str) -> Result<Option<Config>> {
         Ok(read_json(folder, name)?.map(|values| Config { name: name.to_owned(), values }))
+    }
+
+    /// Fills in what the file leaves out. A null in the file stays one.
+    pub fn with_defaults(&self, defaults: Value) -> Config {
+        let mut values = if let Value::Object(defaults) = defaults { defaults } else { Map::new() };
+        values.extend(self.values.clone());
+        Config { name: self.name.clone(), values }
+    }
+
+    /// Takes from `outer` those of `keys` that are absent here.
+    pub fn inheriting(mut self, outer: &Config, keys: &[&str]) -> Config {
+        for &key in keys {
+            if let Some(value) = outer.value(key).filter(|_| !self.has(key)) {
+                self.values.insert(key.to_owned(), value.clone());
+            }
+        }
+        self
+    }
+
+    /// Reads `other` in place of `key`, if that is absent.
+    pub fn aliased(mut self, key: &str, other: &str) -> Config {
+        if let Some(value) = self.value(other).filter(|_| !self.has(key)) {
+            self.values.insert(key.to_owned(), value.clone());
+        }
+        self
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -58,6 +83,11 @@ impl Config {
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         self.value(key).map(|value| T::deserialize(value).with_context(|| format!("{}: {key}", self.name))).transpose()
+    }
+
+    /// False if absent.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
     }
 
     pub fn section(&self, key: &str) -> Result<Option<Config>> {

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use crate::gguf::quoted;
-use crate::text::split::{GPT2, GPT4O, LLAMA3, QWEN2, TEKKEN};
+use crate::text::split::{GPT2, GPT4O, LLAMA3, QWEN2, QWEN35, TEKKEN};
 
 const DIGIT: &str = r"\p{N}";
 
@@ -18,6 +18,8 @@ pub fn byte_level(normalizer: &Value, pre_tokenizer: &Value, whole_words: bool) 
     match (&normalizers[..], pattern) {
         // The name of Qwen's pattern stands for its normalizer too.
         ([step], "stablelm2") if step["type"] == "NFC" => Ok("qwen2"),
+        ([step], "qwen35") if step["type"] == "NFC" => Ok("qwen35"),
+        ([], "qwen35") => bail!("cannot convert Qwen3.5's split pattern without its NFC normalizer"),
         ([step, ..], _) => bail!("cannot convert the normalizer {}", name(step)),
         ([], _) => Ok(pattern),
     }
@@ -39,6 +41,7 @@ fn pattern_name(pre_tokenizer: &Value, whole_words: bool) -> Result<&'static str
         ([LLAMA3], true) => "llama-bpe",
         ([LLAMA3], false) => "smaug-bpe",
         ([QWEN2], false) => "stablelm2",
+        ([QWEN35], false) => "qwen35",
         ([TEKKEN], true) => "tekken",
         ([GPT4O], _) => "gpt-4o",
         _ => bail!(
@@ -64,6 +67,8 @@ pub fn adds_space(normalizer: &Value, pre_tokenizer: &Value) -> Result<bool> {
         match step["type"].as_str() {
             Some("Prepend") if step["prepend"] == SPACE => adds = true,
             Some("Replace") if step["pattern"]["String"] == " " && step["content"] == SPACE => marks = true,
+            // Gemma's, which finds nothing once the spaces are replaced.
+            Some("Split") if marks && step["pattern"]["String"] == " " => {}
             Some("Metaspace") if step["replacement"] == SPACE && step["split"] == false => {
                 adds |= step["prepend_scheme"] != "never" && step["add_prefix_space"] != false;
                 marks = true;

@@ -1,16 +1,22 @@
 //! Turns tokenizer.json and the files beside it into a GGUF's `tokenizer` keys.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::EMBEDDING;
 use super::config::{Config, read_json, read_text};
+use super::input::Input;
 use super::splitting::{self, SPACE};
+use super::table::Description;
 use crate::gguf::{self, Metadata, quoted};
 use crate::text;
+
+/// The marks of Gemma 4's thoughts and calls, which llama.cpp's parser finds only if they are printed.
+const GEMMA4_SHOWN: [&str; 7] =
+    ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
 
 /// The numbers of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy)]
@@ -73,11 +79,17 @@ struct AddedToken {
     content: String,
     #[serde(default)]
     special: bool,
+    #[serde(default)]
+    rstrip: bool,
 }
 
-pub fn add(folder: &Path, config: &Config, generation: &Config, metadata: &mut Metadata) -> Result<()> {
+pub fn add(input: &Input, generation: &Config, model: &mut Description) -> Result<()> {
+    let folder = input.folder;
+    let embedding = model.tensors.iter().find(|wanted| wanted.name == EMBEDDING);
+    let size = embedding.context("the model has no embedding")?.dims[1];
+    let metadata = &mut model.metadata;
     let mut tokenizer: Tokenizer = read_json(folder, "tokenizer.json")?.context("it has no tokenizer.json")?;
-    let settings = Config::read(folder, "tokenizer_config.json")?.unwrap_or_default();
+    let settings = input.file("tokenizer_config.json")?;
     // Tokens that were added in fine-tuning are at times listed only here.
     let listed: HashMap<String, Value> = settings.get("added_tokens_decoder")?.unwrap_or_default();
     let listed = listed.iter().filter_map(|(id, token)| {
@@ -85,18 +97,24 @@ pub fn add(folder: &Path, config: &Config, generation: &Config, metadata: &mut M
             id: id.parse().ok()?,
             content: token["content"].as_str()?.into(),
             special: token["special"] == true,
+            rstrip: token["rstrip"] == true,
         })
     });
     tokenizer.added_tokens.splice(0..0, listed);
-    let texts = add_tokens(&tokenizer, config.size("vocab_size", None)?, metadata).context("tokenizer.json")?;
+    let texts =
+        add_tokens(&tokenizer, size, model.architecture.starts_with("gemma4"), metadata).context("tokenizer.json")?;
+    let strips = tokenizer.model.byte_fallback && tokenizer.added_tokens.iter().any(|token| token.rstrip);
+    model.name_needs = (strips && model.architecture == "phi3").then_some("phi-3");
 
-    let older_settings = Config::read(folder, "special_tokens_map.json")?.unwrap_or_default();
+    let older_settings = input.file("special_tokens_map.json")?;
     let id_of = |text: &str| texts.iter().position(|token| token == text).map(|id| id as u32);
     // The tokenizer's own choice, which is the one that its template means, and then the model's.
     let ids = |role: &str| -> Vec<u32> {
         let named = [&settings, &older_settings].into_iter().find_map(|place| place.value(&format!("{role}_token")));
         let named = named.and_then(|token| id_of(token.as_str().or(token["content"].as_str())?));
-        let numbered = [generation, config].into_iter().find_map(|place| place.value(&format!("{role}_token_id")));
+        let numbered = [generation, &input.whole, &input.text]
+            .into_iter()
+            .find_map(|place| place.value(&format!("{role}_token_id")));
         let numbered = numbered.map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         let numbered = numbered.into_iter().flatten().filter_map(Value::as_u64).filter(|&id| id < texts.len() as u64);
         named.into_iter().chain(numbered.map(|id| id as u32).filter(|&id| Some(id) != named)).collect()
@@ -121,14 +139,14 @@ pub fn add(folder: &Path, config: &Config, generation: &Config, metadata: &mut M
     }
     metadata.set("tokenizer.ggml.add_bos_token", settings.get("add_bos_token")?.unwrap_or(leading.is_some()));
 
-    if let Some(template) = chat_template(folder, &settings)? {
+    if let Some(template) = chat_template(input, &settings)? {
         metadata.set("tokenizer.chat_template", template);
     }
     Ok(())
 }
 
 /// Sets the tokens and how they are found, and gives their texts. There are `size`: one for each embedding.
-fn add_tokens(tokenizer: &Tokenizer, size: usize, metadata: &mut Metadata) -> Result<Vec<String>> {
+fn add_tokens(tokenizer: &Tokenizer, size: usize, is_gemma4: bool, metadata: &mut Metadata) -> Result<Vec<String>> {
     let Tokenizer { model, normalizer, pre_tokenizer, .. } = tokenizer;
     let kind = model.kind.as_deref().unwrap_or("BPE");
     let Some(vocabulary) = model.vocab.as_object().filter(|_| kind == "BPE") else {
@@ -153,19 +171,28 @@ fn add_tokens(tokenizer: &Tokenizer, size: usize, metadata: &mut Metadata) -> Re
         *token.with_context(|| format!("token {} is outside the model's {size}", quoted(text)))? =
             (text.clone(), role(text, Role::Normal));
     }
-    for AddedToken { id, content, special } in &tokenizer.added_tokens {
+    for AddedToken { id, content, special, .. } in &tokenizer.added_tokens {
         // A padding token is often added with no embedding; the model can neither read nor write it.
         let Some(token) = tokens.get_mut(*id as usize) else { continue };
         // Some models forget to mark their turn markers as special.
         *token = match *special || content.starts_with("<|") && content.ends_with("|>") {
+            true if is_gemma4 && GEMMA4_SHOWN.contains(&content.as_str()) => (content.clone(), Role::UserDefined),
             true => (content.clone(), role(content, Role::Control)),
-            false if model.byte_fallback => (content.replace(SPACE, " "), role(content, Role::UserDefined)),
+            false if model.byte_fallback && !is_gemma4 => {
+                (content.replace(SPACE, " "), role(content, Role::UserDefined))
+            }
             false => (content.clone(), Role::UserDefined),
         };
     }
 
     let merges = model.merges.iter().map(Merge::halves);
-    if model.byte_fallback {
+    let listed = || merges.clone().map(|(left, right)| format!("{left} {right}")).collect::<gguf::Value>();
+    if model.byte_fallback && is_gemma4 {
+        ensure!(!splitting::adds_space(normalizer, pre_tokenizer)?, "cannot convert a Gemma 4 that adds a space");
+        metadata.set("tokenizer.ggml.model", "gemma4");
+        metadata.set("tokenizer.ggml.add_space_prefix", false);
+        metadata.set("tokenizer.ggml.merges", listed());
+    } else if model.byte_fallback {
         metadata.set("tokenizer.ggml.model", "llama");
         metadata.set("tokenizer.ggml.pre", "default");
         metadata.set("tokenizer.ggml.add_space_prefix", splitting::adds_space(normalizer, pre_tokenizer)?);
@@ -177,10 +204,7 @@ fn add_tokens(tokenizer: &Tokenizer, size: usize, metadata: &mut Metadata) -> Re
     } else {
         metadata.set("tokenizer.ggml.model", "gpt2");
         metadata.set("tokenizer.ggml.pre", splitting::byte_level(normalizer, pre_tokenizer, model.ignore_merges)?);
-        metadata.set(
-            "tokenizer.ggml.merges",
-            merges.map(|(left, right)| format!("{left} {right}")).collect::<gguf::Value>(),
-        );
+        metadata.set("tokenizer.ggml.merges", listed());
     }
     metadata.set("tokenizer.ggml.token_type", tokens.iter().map(|&(_, role)| role as i32).collect::<gguf::Value>());
     let texts: Vec<_> = tokens.into_iter().map(|(text, _)| text).collect();
@@ -188,11 +212,12 @@ fn add_tokens(tokenizer: &Tokenizer, size: usize, metadata: &mut Metadata) -> Re
     Ok(texts)
 }
 
-/// As in transformers, the file of its own wins over the entry, and of several the one named "default".
-fn chat_template(folder: &Path, settings: &Config) -> Result<Option<String>> {
-    let entry = match settings.value("chat_template") {
+/// As in transformers, a file of its own wins over the entry, and of several the one named "default".
+fn chat_template(input: &Input, settings: &Config) -> Result<Option<String>> {
+    let processor = input.file("chat_template.json")?;
+    let entry = match processor.value("chat_template").or(settings.value("chat_template")) {
         Some(Value::Array(several)) => several.iter().find(|one| one["name"] == "default").map(|one| &one["template"]),
         single => single,
     };
-    Ok(read_text(folder, "chat_template.jinja")?.or(entry.and_then(Value::as_str).map(str::to_owned)))
+    Ok(read_text(input.folder, "chat_template.jinja")?.or(entry.and_then(Value::as_str).map(str::to_owned)))
 }

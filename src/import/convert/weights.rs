@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,15 +13,15 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::config::{Config, refuse_pointer};
-use super::{INDEX, WEIGHTS};
+use super::{INDEX, WEIGHTS, WEIGHTS_PER_STEP};
 use crate::gguf::quoted;
 use crate::import::inside;
 use crate::quant::Type;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// A checkpoint has one of these before its names, or none if it was saved without its head.
-const PREFIXES: [&str; 2] = ["model.", "transformer."];
+/// What heads and wrappers put before a model's names, in any number and order.
+const PREFIXES: &[&str] = &["model.", "transformer.", "language_model.", "text_model."];
 /// Buffers that older checkpoints carry, and that follow from the configuration.
 const DERIVED: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
 
@@ -36,20 +36,32 @@ pub fn weight_files(folder: &Path, single: bool) -> Result<Vec<String>> {
     Ok(shards.into_values().collect::<BTreeSet<_>>().into_iter().collect())
 }
 
-/// The tensors that nobody has taken yet.
-pub struct Weights(BTreeMap<String, Stored>);
+pub struct Weights {
+    /// Those that nobody has taken yet.
+    tensors: BTreeMap<String, Stored>,
+    /// Those that were taken, which may be taken again for another piece.
+    taken: BTreeMap<String, Stored>,
+    files: Vec<PathBuf>,
+}
 
 impl Weights {
     pub fn open(folder: &Path, files: &[String]) -> Result<Weights> {
-        let mut weights = Weights(BTreeMap::new());
+        let mut weights = Weights { tensors: BTreeMap::new(), taken: BTreeMap::new(), files: Vec::new() };
         for name in files {
-            weights.add(&inside(folder, name)?).with_context(|| name.clone())?;
+            weights.add(inside(folder, name)?, "").with_context(|| name.clone())?;
         }
         Ok(weights)
     }
 
-    fn add(&mut self, path: &Path) -> Result<()> {
-        let mut file = File::open(path)?;
+    /// Adds the weights of a subfolder, as `MODULE/NAME`.
+    pub fn add_module(&mut self, folder: &Path, module: &str) -> Result<()> {
+        let name = format!("{module}/{WEIGHTS}");
+        self.add(inside(folder, &name)?, &format!("{module}/")).context(name)
+    }
+
+    fn add(&mut self, path: PathBuf, prefix: &str) -> Result<()> {
+        let mut file = File::open(&path)?;
+        self.files.push(path);
         let length = file.metadata()?.len();
         let mut start = Vec::new();
         (&file).take(32).read_to_end(&mut start)?;
@@ -67,27 +79,59 @@ impl Weights {
         let file = Rc::new(file);
         for (name, info) in header.tensors() {
             let stored = Stored { file: file.clone(), start: data + info.data_offsets.0 as u64, info: info.clone() };
-            let name = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(&name);
-            ensure!(self.0.insert(name.to_owned(), stored).is_none(), "tensor {} occurs twice", quoted(name));
+            let mut name = name.as_str();
+            while let Some(rest) = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)) {
+                name = rest;
+            }
+            let earlier = self.tensors.insert(format!("{prefix}{name}"), stored);
+            ensure!(earlier.is_none(), "tensor {} occurs twice", quoted(name));
         }
         Ok(())
     }
 
-    pub fn take(&mut self, name: &str) -> Option<Stored> {
-        self.0.remove(name)
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
     }
 
-    /// A tensor that is left over means a model that computes something else.
-    pub fn finish(self) -> Result<()> {
-        match self.0.keys().find(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
+    /// Whether both are stored, and with different values.
+    pub fn differ(&self, one: &str, other: &str) -> Result<bool> {
+        let Some((one, other)) = self.tensors.get(one).zip(self.tensors.get(other)) else { return Ok(false) };
+        if one.info.shape != other.info.shape {
+            return Ok(true);
+        }
+        let count = one.info.shape.iter().product();
+        for first in (0..count).step_by(WEIGHTS_PER_STEP) {
+            let piece = first..usize::min(count, first + WEIGHTS_PER_STEP);
+            if one.read(piece.clone())? != other.read(piece)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The last size of `shape` may be stored as several.
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
+        self.taken.extend(self.tensors.remove_entry(name));
+        let stored = self.taken.get(name).with_context(|| format!("the weights lack the tensor {name}"))?;
+        stored.check(shape).with_context(|| format!("tensor {name}"))?;
+        Ok(stored.clone())
+    }
+
+    /// Gives the files. A tensor that is left over means a model that computes something else.
+    pub fn finish(self, passed_over: &[String]) -> Result<Vec<PathBuf>> {
+        let plays_no_part = |name: &str| {
+            DERIVED.iter().any(|end| name.ends_with(end)) || passed_over.iter().any(|start| name.starts_with(start))
+        };
+        match self.tensors.keys().find(|name| !plays_no_part(name)) {
             Some(name) => {
                 bail!("cannot convert a model with the tensor {}, which config.json does not call for", quoted(name))
             }
-            None => Ok(()),
+            None => Ok(self.files),
         }
     }
 }
 
+#[derive(Clone)]
 pub struct Stored {
     file: Rc<File>,
     start: u64,
@@ -95,26 +139,41 @@ pub struct Stored {
 }
 
 impl Stored {
-    fn kind(&self) -> Result<Type> {
-        match self.info.dtype {
-            Dtype::F32 => Ok(Type::F32),
-            Dtype::F16 => Ok(Type::F16),
-            Dtype::BF16 => Ok(Type::BF16),
-            other => bail!("cannot convert {other} weights, only F32, F16 and BF16"),
-        }
-    }
-
-    pub fn check(&self, shape: &[usize]) -> Result<()> {
-        self.kind()?;
-        ensure!(self.info.shape == shape, "its shape is {:?}, but config.json calls for {shape:?}", self.info.shape);
+    fn check(&self, shape: &[usize]) -> Result<()> {
+        let (outer, row) = shape.split_at(shape.len() - 1);
+        let stored_row = self.info.shape.strip_prefix(outer);
+        let stored_row =
+            stored_row.and_then(|sizes| sizes.iter().try_fold(1, |all: usize, &size| all.checked_mul(size)));
+        ensure!(stored_row == Some(row[0]), "its shape is {:?}, but config.json calls for {shape:?}", self.info.shape);
         Ok(())
     }
 
+    pub fn dtype(&self) -> Dtype {
+        self.info.dtype
+    }
+
+    pub fn bytes(&self, items: Range<usize>) -> Result<Vec<u8>> {
+        let size = self.info.dtype.bitsize() / 8;
+        let mut bytes = vec![0; items.len() * size];
+        self.file.read_exact_at(&mut bytes, self.start + (items.start * size) as u64)?;
+        Ok(bytes)
+    }
+
     pub fn read(&self, weights: Range<usize>) -> Result<Vec<f32>> {
-        let kind = self.kind()?;
-        let (mut bytes, mut values) = (vec![0; weights.len() * kind.block_bytes()], vec![0.0; weights.len()]);
-        self.file.read_exact_at(&mut bytes, self.start + (weights.start * kind.block_bytes()) as u64)?;
-        kind.decode(&bytes, &mut values);
-        Ok(values)
+        let bytes = self.bytes(weights.clone())?;
+        let decoded = |kind: Type| {
+            let mut values = vec![0.0; weights.len()];
+            kind.decode(&bytes, &mut values);
+            values
+        };
+        let is_list = self.info.shape.len() == 1;
+        Ok(match self.info.dtype {
+            Dtype::F32 => decoded(Type::F32),
+            Dtype::F16 => decoded(Type::F16),
+            Dtype::BF16 => decoded(Type::BF16),
+            Dtype::I32 if is_list => bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id) as f32).collect(),
+            Dtype::I64 if is_list => bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id) as f32).collect(),
+            other => bail!("cannot convert {other} weights, only F32, F16 and BF16"),
+        })
     }
 }

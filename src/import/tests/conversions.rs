@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::checkpoint::{Files, Source, VOCABULARY, WIDTH, weight};
 use super::{Tasks, assert_fails};
 use crate::gguf::Gguf;
+use crate::import::FileType;
 use crate::quant::Type;
 use crate::text::Tokenizer;
 use crate::text::split::{LLAMA3, QWEN2, TEKKEN};
@@ -18,12 +19,12 @@ fn save(files: &Files) -> tempfile::TempDir {
     folder
 }
 
-fn convert_to(folder: &Path, kind: Type, out: &Path) -> Result<()> {
+fn convert_to(folder: &Path, kind: FileType, out: &Path) -> Result<()> {
     crate::import::convert(folder.to_str().unwrap(), kind, out, &mut Tasks::default())
 }
 
 /// The result always has to load, and a failure has to leave no file.
-fn convert_files(files: &Files, kind: Type) -> Result<Gguf> {
+fn convert_files(files: &Files, kind: FileType) -> Result<Gguf> {
     let folder = save(files);
     let out = folder.path().join("out.gguf");
     convert_to(folder.path(), kind, &out)
@@ -34,7 +35,7 @@ fn convert_files(files: &Files, kind: Type) -> Result<Gguf> {
 }
 
 fn convert(source: Source) -> Result<Gguf> {
-    convert_files(&source.files(), Type::F32)
+    convert_files(&source.files(), FileType::F32)
 }
 
 fn llama_with(file: &'static str, changes: Value) -> Result<Gguf> {
@@ -86,13 +87,16 @@ fn the_head_is_finer_than_q4_0_and_odd_rows_stay_floats() {
         names.map(|name| gguf.tensor(&format!("{name}.weight")).unwrap().kind)
     };
     let layers = ["token_embd", "blk.0.ffn_up", "blk.0.ffn_down"];
-    assert_eq!(kinds(Source::llama(WIDTH), Type::Q4_0, layers), [Type::Q8_0, Type::Q4_0, Type::F16]);
-    assert_eq!(kinds(Source::llama(256), Type::Q8_0, layers), [Type::Q8_0, Type::Q8_0, Type::F16]);
+    assert_eq!(kinds(Source::llama(WIDTH), FileType::Q4_0, layers), [Type::Q8_0, Type::Q4_0, Type::F16]);
+    assert_eq!(kinds(Source::llama(256), FileType::Q8_0, layers), [Type::Q8_0, Type::Q8_0, Type::F16]);
     let mut untied = Source::llama(256).with("config.json", json!({"tie_word_embeddings": false}));
     untied.shapes.insert("lm_head.weight".into(), vec![VOCABULARY, 256]);
-    assert_eq!(kinds(untied, Type::Q4_0, ["token_embd", "output", "output_norm"]), [Type::Q4_0, Type::Q6_K, Type::F32]);
+    assert_eq!(
+        kinds(untied, FileType::Q4_0, ["token_embd", "output", "output_norm"]),
+        [Type::Q4_0, Type::Q6_K, Type::F32]
+    );
     let embeddings = ["token_embd", "position_embd", "blk.0.ffn_up"];
-    assert_eq!(kinds(Source::gpt2(), Type::F16, embeddings), [Type::F16, Type::F32, Type::F16]);
+    assert_eq!(kinds(Source::gpt2(), FileType::F16, embeddings), [Type::F16, Type::F32, Type::F16]);
 }
 
 #[test]
@@ -216,7 +220,7 @@ fn end_tokens_the_template_and_sampling_come_from_the_files_beside_the_tokenizer
     let generation = json!({"eos_token_id": [8, 5, 6, 7], "temperature": 0.5});
     let mut files =
         Source::llama(WIDTH).with("tokenizer_config.json", settings).with("generation_config.json", generation).files();
-    let gguf = convert_files(&files, Type::F32).unwrap();
+    let gguf = convert_files(&files, FileType::F32).unwrap();
     let tokenizer = Tokenizer::new(&gguf).unwrap();
     assert_eq!(Vec::from_iter((0..12).filter(|&id| tokenizer.is_end(id))), [5, 6, 7, 8]);
     let keys = ["tokenizer.ggml.eos_token_id", "tokenizer.chat_template", "general.sampling.temp"];
@@ -224,7 +228,7 @@ fn end_tokens_the_template_and_sampling_come_from_the_files_beside_the_tokenizer
 
     files.insert("chat_template.jinja".into(), "\u{feff}of its own".into());
     files.get_mut("config.json").unwrap().splice(0..0, "\u{feff}".bytes());
-    assert_eq!(shown(&convert_files(&files, Type::F32).unwrap(), "tokenizer.chat_template"), "of its own");
+    assert_eq!(shown(&convert_files(&files, FileType::F32).unwrap(), "tokenizer.chat_template"), "of its own");
 }
 
 #[test]
@@ -240,7 +244,7 @@ fn damaged_weights_are_named() {
     ] {
         let mut files = files.clone();
         files.insert("model.safetensors".into(), damaged);
-        assert_fails(convert_files(&files, Type::Q8_0), &phrase);
+        assert_fails(convert_files(&files, FileType::Q8_0), &phrase);
     }
 }
 
@@ -251,7 +255,7 @@ fn the_input_is_never_overwritten() {
     let link = elsewhere.path().join("link.gguf");
     std::os::unix::fs::symlink(folder.path().join("model.safetensors"), &link).unwrap();
     for out in [folder.path().join("model.safetensors"), folder.path().join("./config.json"), link] {
-        assert_fails(convert_to(folder.path(), Type::F16, &out), "one of the model's own files");
+        assert_fails(convert_to(folder.path(), FileType::F16, &out), "one of the model's own files");
     }
     assert!(files.iter().all(|(name, data)| fs::read(folder.path().join(name)).unwrap() == *data));
 }

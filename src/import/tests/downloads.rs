@@ -11,6 +11,7 @@ use super::checkpoint::{Files, Source, WIDTH};
 use super::server::{REPOSITORY, Reply, Request, Server, honest};
 use super::{Tasks, assert_fails};
 use crate::gguf::{Gguf, Metadata, Writer};
+use crate::import::FileType;
 use crate::import::hub::Hub;
 use crate::import::{default_type, files_under, resolve_with};
 use crate::quant::Type;
@@ -252,7 +253,7 @@ fn safetensors_are_converted_and_then_need_no_network() {
     client.server.requests();
     assert_eq!([kind(""), kind(":q8_0"), kind(":F16")], [Type::Q8_0, Type::Q8_0, Type::F16]);
     assert!(client.server.requests().is_empty());
-    assert_eq!([499_999_999, 500_000_000].map(default_type), [Type::Q8_0, Type::Q4_0]);
+    assert_eq!([499_999_999, 500_000_000].map(default_type), [FileType::Q8_0, FileType::Q4_0]);
 }
 
 #[test]

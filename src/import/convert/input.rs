@@ -1,0 +1,40 @@
+//! What a family may ask of a checkpoint.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::config::Config;
+use super::weights::Weights;
+
+pub struct Input<'a> {
+    pub folder: &'a Path,
+    /// All of config.json.
+    pub whole: Config,
+    /// The language model's part of it: `text_config`, or else all.
+    pub text: Config,
+    /// `None` until they are downloaded.
+    pub weights: Option<&'a Weights>,
+}
+
+impl<'a> Input<'a> {
+    pub fn read(folder: &'a Path, weights: Option<&'a Weights>) -> Result<Input<'a>> {
+        let whole = Config::read(folder, "config.json")?.context("it has no config.json")?;
+        if let Some(quantisation) = whole.section("quantization_config")? {
+            let is_readable = quantisation.value("quant_method").is_some_and(|method| method == "mxfp4");
+            anyhow::ensure!(is_readable, "its weights are quantised already; convert the original model");
+        }
+        let text = whole.section("text_config")?.unwrap_or_else(|| whole.clone());
+        Ok(Input { folder, whole, text, weights })
+    }
+
+    /// A JSON file of the checkpoint; empty if there is none.
+    pub fn file(&self, name: &str) -> Result<Config> {
+        Ok(Config::read(self.folder, name)?.unwrap_or_default())
+    }
+
+    /// Whether a tensor is stored. Before the weights have come, every one counts as stored.
+    pub fn has(&self, source: &str) -> bool {
+        self.weights.is_none_or(|weights| weights.has(source))
+    }
+}
