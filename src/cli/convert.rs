@@ -9,10 +9,10 @@ use super::console::Bar;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder with config.json and safetensors, or a Hugging Face repository
-    #[arg(value_name = "FOLDER|REPO")]
+    /// A folder with config.json and safetensors, a Hugging Face repository, or a GGUF file
+    #[arg(value_name = "FOLDER|REPO|FILE")]
     source: String,
-    /// The type of the weights: f32, f16, q8_0 or q4_0
+    /// The type of the weights: f32, f16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
     #[arg(long = "type", alias = "outtype", value_name = "TYPE", value_parser = kind)]
     kind: FileType,
     /// The GGUF file to write
@@ -21,7 +21,7 @@ pub struct Args {
 }
 
 fn kind(name: &str) -> Result<FileType> {
-    FileType::named(name).context("expected f32, f16, q8_0 or q4_0")
+    FileType::named(name).context("expected f32, f16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k")
 }
 
 pub fn run(args: Args) -> Result<()> {

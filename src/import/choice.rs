@@ -19,12 +19,17 @@ pub fn gguf(paths: &[String], tag: Option<&str>) -> Option<Vec<String>> {
         Some(tag) => named(tag).or_else(|| tagged(tag))?,
         None => PREFERENCE.into_iter().find_map(tagged).or((models.len() == 1).then(|| models[0]))?,
     };
-    Some(match split(first) {
+    Some(parts(first))
+}
+
+/// `first`, followed by its other parts if it is split.
+pub fn parts(first: &str) -> Vec<String> {
+    match split(first) {
         Some((stem, _, count @ 1..)) => {
             (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect()
         }
         _ => vec![first.to_owned()],
-    })
+    }
 }
 
 pub fn is_gguf(path: &str) -> bool {

@@ -43,7 +43,7 @@ pub fn resolve_file(spec: &str, file: &str, progress: &mut dyn Progress) -> Resu
     resolve(&format!("{}:{file}", address.repository), progress)
 }
 
-/// Converts the safetensors in a folder or a repository to a GGUF.
+/// Converts the safetensors in a folder or a repository, or a GGUF file, to a GGUF of this type.
 pub fn convert(source: &str, kind: FileType, out: &Path, progress: &mut dyn Progress) -> Result<()> {
     let path = Path::new(source);
     if path.is_dir() {
@@ -51,7 +51,11 @@ pub fn convert(source: &str, kind: FileType, out: &Path, progress: &mut dyn Prog
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
         return Checkpoint::open(&folder, &name).with_context(|| source.to_owned())?.write(kind, out, progress);
     }
-    ensure!(!path.exists(), "{source} is a file; give the folder that holds config.json and the safetensors");
+    let is_part = [".safetensors", ".json", ".bin"].iter().any(|end| source.ends_with(end)) && path.exists();
+    ensure!(!is_part, "{source} is a file; give the folder that holds config.json and the safetensors");
+    if path.exists() || choice::is_gguf(source) && !source.contains(':') {
+        return Checkpoint::from_gguf(source)?.write(kind, out, progress);
+    }
     let cache = system::cache_dir(None)?;
     let hub = Hub::from_env();
     let repository =

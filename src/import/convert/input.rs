@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::config::Config;
+use super::fp8;
 use super::weights::Weights;
 
 pub struct Input<'a> {
@@ -21,8 +22,10 @@ impl<'a> Input<'a> {
     pub fn read(folder: &'a Path, weights: Option<&'a Weights>) -> Result<Input<'a>> {
         let whole = Config::read(folder, "config.json")?.context("it has no config.json")?;
         if let Some(quantisation) = whole.section("quantization_config")? {
-            let is_readable = quantisation.value("quant_method").is_some_and(|method| method == "mxfp4");
-            anyhow::ensure!(is_readable, "its weights are quantised already; convert the original model");
+            let is_readable =
+                quantisation.value("quant_method").is_some_and(|method| method == "mxfp4" || method == "fp8");
+            ensure!(is_readable, "its weights are quantised already; convert the original model");
+            quantisation.only("weight_block_size", &[[fp8::SIDE; 2].into()])?;
         }
         let text = whole.section("text_config")?.unwrap_or_else(|| whole.clone());
         Ok(Input { folder, whole, text, weights })

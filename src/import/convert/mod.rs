@@ -1,12 +1,14 @@
-//! Turns a Hugging Face checkpoint into a GGUF, a few rows at a time.
+//! Turns a Hugging Face checkpoint into a GGUF, or a GGUF into one of another type, a few rows at a time.
 
 mod arrange;
 mod config;
 mod families;
+mod fp8;
 mod input;
 mod mix;
 mod mxfp4;
 mod output;
+mod requantise;
 mod splitting;
 mod table;
 mod vocabulary;

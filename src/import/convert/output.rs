@@ -23,7 +23,7 @@ pub struct Tensor {
 }
 
 pub trait Data {
-    /// Hands over all of it in order, some whole rows at a time.
+    /// Hands over all of it in order, whole blocks at a time.
     fn write(&self, sink: &mut Sink) -> Result<()>;
 
     /// The type that it has already, if it can be written as it is.
@@ -68,7 +68,7 @@ impl Checkpoint {
 
         self.metadata.set("general.file_type", file_type as u32);
         self.metadata.set("general.quantization_version", 2u32);
-        let mix = Mix::new(file_type, &self.tensors);
+        let mix = Mix::new(file_type, &self.metadata, &self.tensors);
         let declare = |tensor: &Tensor| Declaration {
             name: tensor.name.clone(),
             dims: tensor.dims.clone(),

@@ -13,6 +13,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::config::{Config, refuse_pointer};
+use super::fp8::Scales;
 use super::{INDEX, WEIGHTS, WEIGHTS_PER_STEP};
 use crate::gguf::quoted;
 use crate::import::inside;
@@ -22,8 +23,8 @@ use crate::quant::Type;
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// What heads and wrappers put before a model's names, in any number and order.
 const PREFIXES: &[&str] = &["model.", "transformer.", "language_model.", "text_model."];
-/// Buffers that older checkpoints carry, and that follow from the configuration.
-const DERIVED: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
+/// Buffers that follow from the configuration, or that serve only 8-bit arithmetic.
+const BUFFERS: &[&str] = &["rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".activation_scale"];
 
 /// The files that hold the weights: the `single` one, or else the shards that the index names.
 pub fn weight_files(folder: &Path, single: bool) -> Result<Vec<String>> {
@@ -78,7 +79,8 @@ impl Weights {
         ensure!(needed <= length, "it is cut short: it has {length} of {needed} bytes");
         let file = Rc::new(file);
         for (name, info) in header.tensors() {
-            let stored = Stored { file: file.clone(), start: data + info.data_offsets.0 as u64, info: info.clone() };
+            let start = data + info.data_offsets.0 as u64;
+            let stored = Stored { file: file.clone(), start, info: info.clone(), scales: None };
             let mut name = name.as_str();
             while let Some(rest) = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)) {
                 name = rest;
@@ -99,9 +101,9 @@ impl Weights {
         if one.info.shape != other.info.shape {
             return Ok(true);
         }
-        let count = one.info.shape.iter().product();
+        let count = one.count();
         for first in (0..count).step_by(WEIGHTS_PER_STEP) {
-            let piece = first..usize::min(count, first + WEIGHTS_PER_STEP);
+            let piece = first..count.min(first + WEIGHTS_PER_STEP);
             if one.read(piece.clone())? != other.read(piece)? {
                 return Ok(true);
             }
@@ -111,7 +113,13 @@ impl Weights {
 
     /// The last size of `shape` may be stored as several.
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
-        self.taken.extend(self.tensors.remove_entry(name));
+        if let Some(mut stored) = self.tensors.remove(name) {
+            if let Some(scales) = self.tensors.remove(&format!("{name}_scale_inv")) {
+                let scales = scales.read(0..scales.count()).and_then(|values| Scales::new(values, &stored.info.shape));
+                stored.scales = Some(Rc::new(scales.with_context(|| format!("tensor {name}"))?));
+            }
+            self.taken.insert(name.to_owned(), stored);
+        }
         let stored = self.taken.get(name).with_context(|| format!("the weights lack the tensor {name}"))?;
         stored.check(shape).with_context(|| format!("tensor {name}"))?;
         Ok(stored.clone())
@@ -120,7 +128,7 @@ impl Weights {
     /// Gives the files. A tensor that is left over means a model that computes something else.
     pub fn finish(self, passed_over: &[String]) -> Result<Vec<PathBuf>> {
         let plays_no_part = |name: &str| {
-            DERIVED.iter().any(|end| name.ends_with(end)) || passed_over.iter().any(|start| name.starts_with(start))
+            BUFFERS.iter().any(|end| name.ends_with(end)) || passed_over.iter().any(|start| name.starts_with(start))
         };
         match self.tensors.keys().find(|name| !plays_no_part(name)) {
             Some(name) => {
@@ -136,6 +144,7 @@ pub struct Stored {
     file: Rc<File>,
     start: u64,
     info: TensorInfo,
+    scales: Option<Rc<Scales>>,
 }
 
 impl Stored {
@@ -146,6 +155,10 @@ impl Stored {
             stored_row.and_then(|sizes| sizes.iter().try_fold(1, |all: usize, &size| all.checked_mul(size)));
         ensure!(stored_row == Some(row[0]), "its shape is {:?}, but config.json calls for {shape:?}", self.info.shape);
         Ok(())
+    }
+
+    fn count(&self) -> usize {
+        self.info.shape.iter().product()
     }
 
     pub fn dtype(&self) -> Dtype {
@@ -171,9 +184,10 @@ impl Stored {
             Dtype::F32 => decoded(Type::F32),
             Dtype::F16 => decoded(Type::F16),
             Dtype::BF16 => decoded(Type::BF16),
+            Dtype::F8_E4M3 => self.scales.as_ref().context("its scales are missing")?.decode(weights.start, &bytes),
             Dtype::I32 if is_list => bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id) as f32).collect(),
             Dtype::I64 if is_list => bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id) as f32).collect(),
-            other => bail!("cannot convert {other} weights, only F32, F16 and BF16"),
+            other => bail!("cannot convert {other} weights, only F32, F16, BF16 and F8_E4M3"),
         })
     }
 }

@@ -97,7 +97,7 @@ fn text(architecture: &'static str, input: &Input, config: &Config, shared: usiz
         ]);
     }
     let keys_are_values = config.flag("attention_k_eq_v")?;
-    for layer in 0..layers {
+    for (layer, &slides) in slides.iter().enumerate() {
         let sizes = sizes_of(layer);
         let [query, key, value, output] = sizes.attention(false);
         let [query_norm, key_norm] = sizes.head_norms();
@@ -105,7 +105,7 @@ fn text(architecture: &'static str, input: &Input, config: &Config, shared: usiz
         model.add_layer(layer, [query, query_norm, output, tensor("layer_output_scale.weight", "layer_scalar", &[1])]);
         if layer < layers - shared {
             model.add_layer(layer, [key, key_norm]);
-            model.add_layer(layer, (slides[layer] || !keys_are_values).then_some(value));
+            model.add_layer(layer, (slides || !keys_are_values).then_some(value));
         } else {
             model.passed_over.extend([key, key_norm, value].map(|unused| format!("layers.{layer}.{}", unused.source)));
         }

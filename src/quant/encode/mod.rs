@@ -1,11 +1,14 @@
 //! Encoders for the formats that `convert` writes.
 
+mod k;
+mod search;
+
 use half::f16;
 
 use super::Type;
 
 impl Type {
-    /// Encodes whole blocks of finite weights as F32, F16, Q8_0, Q4_0 or Q6_K. `out` must be of their exact size.
+    /// Encodes whole blocks of finite weights as a type that `convert` writes. `out` must be of their exact size.
     pub fn encode(self, weights: &[f32], out: &mut [u8]) {
         assert_eq!(self.bytes_for(weights.len()), Some(out.len()), "{self} data of the wrong length");
         for (weights, block) in weights.chunks_exact(self.block_len()).zip(out.chunks_exact_mut(self.block_bytes())) {
@@ -14,7 +17,10 @@ impl Type {
                 Type::F16 => block.copy_from_slice(&f16::from_f32(weights[0]).to_le_bytes()),
                 Type::Q8_0 => q8_0(weights, block),
                 Type::Q4_0 => q4_0(weights, block),
-                Type::Q6_K => q6_k(weights, block),
+                Type::Q5_0 => q5_0(weights, block),
+                Type::Q5_1 => q5_1(weights, block),
+                Type::Q4_K | Type::Q5_K => k::with_minimums(weights, block),
+                Type::Q6_K => k::q6_k(weights, block),
                 _ => unreachable!("nothing is converted to {self}"),
             }
         }
@@ -41,38 +47,29 @@ fn q4_0(weights: &[f32], block: &mut [u8]) {
     }
 }
 
-fn q6_k(weights: &[f32], block: &mut [u8]) {
-    let wanted: [f32; 16] = std::array::from_fn(|run| six_bit_scale(&weights[16 * run..][..16]));
-    let unit = f16::from_f32(extreme(&wanted) / -128.0);
-    let scales = wanted.map(|scale| (scale * reciprocal(unit.to_f32())).round() as i8);
-    block.fill(0);
-    for (at, &weight) in weights.iter().enumerate() {
-        let code = (six_bit_code(weight, reciprocal(unit.to_f32() * f32::from(scales[at / 16]))) + 32.0) as u8;
-        let (half, group, i) = (at / 128, at / 32 % 4, at % 32);
-        block[half * 64 + group % 2 * 32 + i] |= (code & 15) << (group / 2 * 4);
-        block[128 + half * 32 + i] |= (code >> 4) << (group * 2);
+fn q5_0(weights: &[f32], block: &mut [u8]) {
+    let scale = extreme(weights) / -16.0;
+    let inverse = reciprocal(scale);
+    block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+    five_bits(|i| (weights[i] * inverse + 16.5) as u8, &mut block[2..]);
+}
+
+fn q5_1(weights: &[f32], block: &mut [u8]) {
+    let min = weights.iter().copied().fold(f32::MAX, f32::min);
+    let scale = (weights.iter().copied().fold(f32::MIN, f32::max) - min) / 31.0;
+    let inverse = reciprocal(scale);
+    block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+    block[2..4].copy_from_slice(&f16::from_f32(min).to_le_bytes());
+    five_bits(|i| ((weights[i] - min) * inverse + 0.5) as u8, &mut block[4..]);
+}
+
+fn five_bits(code: impl Fn(usize) -> u8, out: &mut [u8]) {
+    let codes: [u8; 32] = std::array::from_fn(|i| code(i).min(31));
+    let fifth_bits = (0..32).fold(0, |bits, i| bits | u32::from(codes[i] >> 4) << i);
+    out[..4].copy_from_slice(&fifth_bits.to_le_bytes());
+    for (i, byte) in out[4..].iter_mut().enumerate() {
+        *byte = codes[i] & 15 | codes[i + 16] << 4;
     }
-    block[192..208].copy_from_slice(&scales.map(|scale| scale as u8));
-    block[208..].copy_from_slice(&unit.to_le_bytes());
-}
-
-/// Tries a few grids near the plain one, and gives the least-squares scale of the one that fits best.
-fn six_bit_scale(weights: &[f32]) -> f32 {
-    let per_code = reciprocal(extreme(weights));
-    let fits = (0..9).map(|step| {
-        let inverse = -(31.0 + 0.25 * step as f32) * per_code;
-        let (cross, squares) = weights.iter().fold((0.0, 0.0), |(cross, squares), &weight| {
-            let code = six_bit_code(weight, inverse);
-            (cross + weight * code, squares + code * code)
-        });
-        let scale = cross * reciprocal(squares);
-        (scale, scale * cross)
-    });
-    fits.max_by(|(_, a), (_, b)| a.total_cmp(b)).map_or(0.0, |(scale, _)| scale)
-}
-
-fn six_bit_code(weight: f32, inverse: f32) -> f32 {
-    (weight * inverse).round().clamp(-32.0, 31.0)
 }
 
 /// The first value of the greatest magnitude, with its sign.
@@ -87,6 +84,8 @@ fn reciprocal(value: f32) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const BLOCKS: [Type; 7] = [Type::Q8_0, Type::Q4_0, Type::Q5_0, Type::Q5_1, Type::Q4_K, Type::Q5_K, Type::Q6_K];
 
     fn round_trip(kind: Type, weights: &[f32]) -> Vec<f32> {
         let (mut bytes, mut decoded) = (vec![0xff; kind.bytes_for(weights.len()).unwrap()], vec![0.0; weights.len()]);
@@ -106,6 +105,10 @@ mod tests {
             (Type::Q8_0, 127.0),
             (Type::Q6_K, 32.0),
             (Type::Q4_0, 7.0),
+            (Type::Q5_0, 15.0),
+            (Type::Q5_1, 15.5),
+            (Type::Q4_K, 7.5),
+            (Type::Q5_K, 15.5),
         ];
         for (kind, steps) in grids {
             let error: f32 = round_trip(kind, &weights).iter().zip(&weights).map(|(a, b)| (a - b).powi(2)).sum();
@@ -115,8 +118,28 @@ mod tests {
     }
 
     #[test]
+    fn runs_that_are_constant_or_of_one_sign_or_have_an_outlier_keep_their_values() {
+        let shapes: [fn(usize) -> f32; 6] = [
+            |_| 3.0,
+            |_| -3.0,
+            |at| 1.0 + (at % 32) as f32 / 16.0,
+            |at| -1.0 - (at % 32) as f32 / 16.0,
+            |at| if at == 77 { 3.0 } else { 0.0 },
+            |at| if at % 2 == 0 { 65_504.0 } else { -65_504.0 },
+        ];
+        for kind in BLOCKS {
+            for (number, shape) in shapes.iter().enumerate() {
+                let weights: [f32; 256] = std::array::from_fn(shape);
+                let allowed = extreme(&weights).abs() / 7.5;
+                let is_near = round_trip(kind, &weights).iter().zip(weights).all(|(a, b)| (a - b).abs() <= allowed);
+                assert!(is_near, "{kind}, shape {number}");
+            }
+        }
+    }
+
+    #[test]
     fn zeros_and_vanishing_weights_decode_to_zero() {
-        for kind in [Type::Q8_0, Type::Q4_0, Type::Q6_K] {
+        for kind in BLOCKS {
             for weight in [0.0, 1e-42, -1e-20] {
                 assert_eq!(round_trip(kind, &[weight; 256]), [0.0; 256], "{kind}");
             }
