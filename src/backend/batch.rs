@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::JOURNAL;
+
 /// A pass of at most this many rows is bound by memory, as decoding is. Drafts and parallel sequences live here.
 pub const FEW_ROWS: usize = 16;
 
@@ -48,6 +50,11 @@ impl Segment {
     pub fn within(&self, rows: &Range<usize>) -> Option<Segment> {
         let rows = self.rows.start.max(rows.start)..self.rows.end.min(rows.end);
         (!rows.is_empty()).then(|| Segment { position: self.position + (rows.start - self.rows.start), rows, ..*self })
+    }
+
+    /// How many of its first rows go into the journal of a snapshot at `saved`.
+    pub fn journalled(&self, saved: usize) -> usize {
+        self.position.checked_sub(saved).map_or(0, |before| JOURNAL.saturating_sub(before).min(self.rows.len()))
     }
 }
 

@@ -8,7 +8,7 @@ pub mod ranking;
 mod state;
 
 pub use batch::{Batch, Best, FEW_ROWS, NOT_FINITE, Output, Row, Segment};
-pub use state::{CacheShape, CacheType, KEYS, StateShape, VALUES};
+pub use state::{CacheShape, CacheType, JOURNAL, KEYS, StateShape, VALUES};
 
 use std::ops::Range;
 
@@ -48,11 +48,13 @@ pub trait Stage: Send {
         false
     }
 
-    /// Copies a slot's recurrent state, so that a draft can be taken back. The memory is taken on first use.
-    fn save(&mut self, slot: usize) -> Result<()>;
+    /// Keeps the recurrent state of a slot that is at `position`, and a [`JOURNAL`] of the rows from there on, so
+    /// that a draft can be taken back. The memory is taken on first use.
+    fn save(&mut self, slot: usize, position: usize) -> Result<()>;
 
-    /// Brings back what `save` last copied.
-    fn restore(&mut self, slot: usize) -> Result<()>;
+    /// Brings the recurrent state back to `positions.end`, which the slot has passed and the journal reaches. They
+    /// start at the last `save`.
+    fn restore(&mut self, slot: usize, positions: Range<usize>) -> Result<()>;
 
     /// A layer's state, in the form that [`StateShape::bytes`] describes. For attention it covers `positions`,
     /// which the cache must still hold.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Span;
 use crate::model::Mixer;
-use crate::quant::Type;
+use crate::quant::{GROUP, Type};
 
 /// Where there is one thing for a cache's keys and one for its values, these are their indices.
 pub const KEYS: usize = 0;
@@ -17,6 +17,9 @@ pub const VALUES: usize = 1;
 const HEAD_PADDING: usize = 16;
 /// Nor holds more than this many positions beyond those in use: caches are touched, or grown, in steps.
 const GROWTH: usize = 256;
+
+/// A recurrent layer keeps its inputs for this many rows after a snapshot, and so can come back to any of them.
+pub const JOURNAL: usize = 8;
 
 /// How a cache stores its keys, or its values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,10 +40,11 @@ pub enum StateShape {
     /// The layer reads another's cache.
     Shared,
     Attention(CacheShape),
-    /// Floats: the convolution's past inputs, and the delta net's matrices.
+    /// Floats: the convolution's past inputs, the delta net's matrices, and the most for a row of the [`JOURNAL`].
     Recurrent {
         conv: usize,
         matrices: usize,
+        row: usize,
     },
 }
 
@@ -58,6 +62,7 @@ pub struct CacheShape {
 
 impl StateShape {
     pub fn of(mixer: &Mixer, span: &Span) -> StateShape {
+        let row = mixer.inputs().iter().map(|input| input.weight.rows().next_multiple_of(GROUP)).sum();
         match mixer {
             _ if mixer.shared_cache().is_some() => StateShape::Shared,
             Mixer::Attention(attention) => {
@@ -72,11 +77,12 @@ impl StateShape {
                 })
             }
             Mixer::ShortConv(conv) => {
-                StateShape::Recurrent { conv: (conv.taps - 1) * conv.output.weight.columns(), matrices: 0 }
+                StateShape::Recurrent { conv: (conv.taps - 1) * conv.output.weight.columns(), matrices: 0, row }
             }
             Mixer::DeltaNet(net) => StateShape::Recurrent {
                 conv: (net.taps - 1) * net.qkv.weight.rows(),
                 matrices: net.value_heads * net.head_size * net.head_size,
+                row,
             },
         }
     }
@@ -114,8 +120,12 @@ impl StateShape {
             StateShape::Attention(cache) => {
                 positions.saturating_mul(cache.heads * (cache.head_bytes(KEYS) + cache.head_bytes(VALUES)))
             }
-            StateShape::Recurrent { conv, matrices } => (conv + matrices) * size_of::<f32>(),
+            StateShape::Recurrent { conv, matrices, .. } => (conv + matrices) * size_of::<f32>(),
         }
+    }
+
+    pub fn journal_bytes(self) -> usize {
+        if let StateShape::Recurrent { row, .. } = self { JOURNAL * row * size_of::<f32>() } else { 0 }
     }
 
     /// The most memory that a slot takes for this layer once it has held `tokens`.
@@ -129,7 +139,7 @@ impl StateShape {
                 tokens.next_multiple_of(GROWTH).min(cache.capacity).saturating_mul(cache.heads * head)
             }
             // With its snapshot.
-            _ => 2 * self.bytes(tokens),
+            _ => 2 * self.bytes(tokens) + self.journal_bytes(),
         }
     }
 }

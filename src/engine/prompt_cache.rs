@@ -169,7 +169,7 @@ pub fn fuzz(body: &[u8]) -> Result<()> {
     let shapes = [
         StateShape::Attention(CacheShape { head_size: 1, capacity: 5, ring: Some(2), ..cache }),
         StateShape::Attention(cache),
-        StateShape::Recurrent { conv: 1, matrices: 2 },
+        StateShape::Recurrent { conv: 1, matrices: 2, row: 0 },
         StateShape::Shared,
     ];
     let mut file = [MAGIC, &VERSION.to_le_bytes(), &[0; 32], body].concat();

@@ -22,18 +22,15 @@ impl Engine {
         self.shapes.iter().any(|shape| shape.is_volatile())
     }
 
-    /// Makes sure that the slot's next pass can be taken back, at least as a whole. Allocates only the first time.
+    /// Makes sure that the slot's next 8 rows can be taken back, one by one. Allocates only the first time.
     pub fn snapshot(&mut self, slot: usize, phase: Phase) -> Result<()> {
         self.hand_over(slot, phase)?;
         if self.is_recurrent() {
+            let position = self.sequences[slot].len();
             self.sequences[slot].snapshot = None;
-            self.stages()?
-                .of(phase)
-                .0
-                .iter_mut()
-                .try_for_each(|(_, stage)| stage.save(slot))
-                .kind(ErrorKind::Device)?;
-            self.sequences[slot].snapshot = Some(self.sequences[slot].len());
+            let stages = &mut self.stages()?.of(phase).0;
+            stages.iter_mut().try_for_each(|(_, stage)| stage.save(slot, position)).kind(ErrorKind::Device)?;
+            self.sequences[slot].snapshot = Some(position);
         }
         Ok(())
     }
@@ -80,7 +77,9 @@ impl Engine {
         let (reached, route) = sequence.route(target, self.is_recurrent(), false);
         let outcome = match route {
             Route::InPlace => Ok(()),
-            Route::Snapshot => self.stages()?.of(side).0.iter_mut().try_for_each(|(_, stage)| stage.restore(slot)),
+            Route::Snapshot(saved) => {
+                self.stages()?.of(side).0.iter_mut().try_for_each(|(_, stage)| stage.restore(slot, saved..reached))
+            }
             Route::Checkpoint(index) => self.restore(slot, &sequence.checkpoints[index].clone()),
         };
         self.sequences[slot].truncate(if outcome.is_ok() { reached } else { 0 });
@@ -138,6 +137,7 @@ impl Engine {
         }
         let sequence = &mut self.sequences[slot];
         sequence.earliest = *earliest;
+        sequence.snapshot = None;
         sequence.longest = sequence.longest.max(*position);
         Ok(())
     }

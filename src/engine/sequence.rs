@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{Inputs, Phase};
-use crate::backend::StateShape;
+use crate::backend::{JOURNAL, StateShape};
 
 /// The most that one sequence keeps.
 pub(super) const CHECKPOINTS: usize = 3;
@@ -29,7 +29,8 @@ impl Checkpoint {
 pub(super) enum Route {
     /// What the stages hold will do.
     InPlace,
-    Snapshot,
+    /// From the snapshot at this position, through its journal.
+    Snapshot(usize),
     Checkpoint(usize),
 }
 
@@ -63,8 +64,9 @@ impl Sequence {
             return (self.len(), Route::InPlace);
         }
         let target = self.inputs.boundary(target);
+        let replayed = |saved: usize| (self.inputs.boundary(target.min(saved + JOURNAL)), Route::Snapshot(saved));
         let near = match recurrent {
-            true => self.snapshot.filter(|_| !copy).map(|saved| (saved, Route::Snapshot)),
+            true => self.snapshot.filter(|&saved| !copy && saved <= target).map(replayed),
             false => Some((target, Route::InPlace)),
         };
         let near = near.filter(|(near, _)| (self.earliest..=target).contains(near)).unwrap_or((0, Route::InPlace));

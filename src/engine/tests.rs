@@ -153,6 +153,30 @@ fn on_opencl_and_across_the_hand_over_each_sequence_is_within_the_tolerance() {
     }
 }
 
+#[test]
+fn a_recurrent_model_comes_back_to_any_row_of_a_draft() {
+    let draft = (10..30).collect::<Vec<_>>().into();
+    for (family, layers, batch) in [("qwen35", 0, 9), ("lfm2", 0, 3), ("qwen35", 99, 3), ("lfm2", 3, 9)] {
+        let settings = Settings { gpu_layers: Some(layers), batch: Some(batch), ..settings(1) };
+        let mut engine = Engine::new(&weights(family), &settings, &mut |_| {}).unwrap();
+        for (saved, target) in [(0, 2), (5, 5), (5, 6), (5, 12), (5, 15)] {
+            engine.clear(0);
+            engine.fill(0, &draft, saved).unwrap();
+            engine.snapshot(0, Phase::Prompt).unwrap();
+            engine.fill(0, &draft, 20).unwrap();
+            let reached = engine.rewind(0, target).unwrap();
+            assert_eq!(reached, target.min(saved + 8), "{family}");
+            let mut inputs = engine.inputs(0).clone();
+            inputs.push(7);
+            let piece = Piece { slot: 0, inputs: &inputs, end: reached + 1, outputs: 1 };
+            engine.forward(Phase::Prompt, Want::Logits, [piece]).unwrap();
+            let got = output(&mut engine, Want::Logits, 0);
+            let error = distance(&got, &solo(&mut engine, &inputs, Want::Logits, 1)[0]);
+            assert!(error <= if layers == 0 { 0.0 } else { tolerance(family) }, "{family} at {reached}: {error}");
+        }
+    }
+}
+
 /// Whole, windowed and shared caches, and each side alone.
 const CODED: [(&str, [CacheType; 2]); 5] = [
     ("llama", [Q8_0, Q8_0]),

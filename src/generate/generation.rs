@@ -80,13 +80,12 @@ impl Generation {
     }
 
     /// Appends as many guesses to the history as are likely to pay, and returns their number.
-    pub(super) fn draft(&mut self, model: Option<&mut DraftModel>, is_recurrent: bool) -> Result<usize> {
+    pub(super) fn draft(&mut self, model: Option<&mut DraftModel>) -> Result<usize> {
         let generated = self.completion.generated_tokens;
         let Some(speculator) = self.speculator.as_mut().filter(|_| generated > PLAIN_PASSES) else { return Ok(0) };
         let wanted = self.max_tokens.map_or(usize::MAX, |most| most - generated);
         let most = (wanted.min(self.bounds.batch) - 1).min(self.bounds.context - self.history.len());
-        let sources =
-            Sources { history: self.history.ids(), model, sampler: self.chooser.sampler.as_mut(), is_recurrent };
+        let sources = Sources { history: self.history.ids(), model, sampler: self.chooser.sampler.as_mut() };
         speculator.draft(sources, most, &mut self.draft)?;
         // A draft model's head may be padded further.
         self.draft.truncate(self.draft.iter().take_while(|&&id| (id as usize) < self.bounds.vocab).count());

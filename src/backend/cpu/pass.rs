@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::attention::{Angles, Columns, Step};
 use super::buffer::Buffer;
 use super::kernel::{Curve, vector};
-use super::recurrent::Recurrent;
-use super::slots::Slots;
+use super::recurrent::{self, Recurrent};
+use super::slots::{Kept, Slots};
 use super::workspace::{Factor, SharedRow, Workspace};
 use crate::backend::{Batch, Segment};
 use crate::model::{KeyValueSource, Linear, Mixer, Model, Norm};
@@ -114,21 +114,11 @@ impl Pass {
             let result = |input: usize| Columns { rows, stride, start: SharedRow::start(inputs, input - skipped) };
             let mixed = &mut self.mixed[first * width..][..segment.rows.len() * width];
             match &layer.mixer {
-                Mixer::ShortConv(conv) => {
-                    Recurrent::new(&self.taps[index], conv.taps, self.slots.recurrent(segment.slot, index)).short_conv(
-                        workspace,
-                        result(0),
-                        mixed,
-                    );
-                }
-                Mixer::DeltaNet(net) => {
-                    Recurrent::new(&self.taps[index], net.taps, self.slots.recurrent(segment.slot, index)).delta_net(
-                        workspace,
-                        net,
-                        [0, 1, 2, 3].map(result),
-                        &mut self.convolved,
-                        mixed,
-                    );
+                mixer @ (Mixer::ShortConv(_) | Mixer::DeltaNet(_)) => {
+                    let mut kept = self.slots.recurrent(segment.slot, index);
+                    kept.record(workspace, &segment, rows);
+                    let mut recurrent = Recurrent::new(&self.taps[index], mixer, kept.state, kept.conv);
+                    recurrent.run(workspace, rows, &mut self.convolved, mixed);
                 }
                 Mixer::Attention(attention) => {
                     let step =
@@ -144,6 +134,19 @@ impl Pass {
             }
         }
         tokens.rows.len() * width
+    }
+
+    /// Takes a recurrent layer from its snapshot through `count` rows of its journal, `batch` at a time. That reads
+    /// no weights, and gives the bits of the pass.
+    pub fn replay(&mut self, mixer: &Mixer, slot: usize, layer: usize, count: usize, batch: usize) {
+        let Kept { state, conv, snapshot, journal, .. } = self.slots.recurrent(slot, layer);
+        recurrent::copy(&mut self.workspace, snapshot, state);
+        let stride = SharedRow::width(&mixer.inputs());
+        let mut recurrent = Recurrent::new(&self.taps[layer], mixer, state, conv);
+        for rows in journal[..count * stride].chunks(batch * stride) {
+            let unused = &mut self.mixed[..rows.len() / stride * mixer.output().weight.columns()];
+            recurrent.run(&mut self.workspace, rows, &mut self.convolved, unused);
+        }
     }
 
     /// `hidden += scale * norm(linear(input))`.

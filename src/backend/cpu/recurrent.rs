@@ -2,12 +2,16 @@
 
 use super::attention::Columns;
 use super::kernel::{Curve, DeltaStep, vector};
+use super::slots::Kept;
 use super::team::{Grid, Tile};
-use super::workspace::Workspace;
+use super::workspace::{SharedRow, Workspace};
+use crate::backend::Segment;
 use crate::model::{DeltaNet, Mixer, ShortConv};
 
 /// Channels of a convolution in one unit of work.
 const CHANNELS: usize = 256;
+/// Floats of a copy in one.
+const COPIED: usize = 1 << 14;
 
 /// A mixer's convolution weights as `[tap][channel]`; none for attention.
 pub fn by_tap(mixer: &Mixer) -> Vec<f32> {
@@ -21,6 +25,7 @@ pub fn by_tap(mixer: &Mixer) -> Vec<f32> {
 
 /// A recurrent layer at work on one slot's state.
 pub struct Recurrent<'a> {
+    mixer: &'a Mixer,
     kernel: &'a [f32],
     channels: usize,
     /// The convolution's past inputs.
@@ -28,14 +33,51 @@ pub struct Recurrent<'a> {
     matrices: &'a mut [f32],
 }
 
+impl Kept<'_> {
+    /// Keeps what it takes to come back into `segment`, whose projections are `rows`.
+    pub fn record(&mut self, workspace: &mut Workspace, segment: &Segment, rows: &[f32]) {
+        let Some(saved) = self.saved.filter(|&saved| segment.journalled(saved) > 0) else { return };
+        if segment.position == saved {
+            copy(workspace, self.state, self.snapshot);
+        }
+        let stride = rows.len() / segment.rows.len();
+        let rows = &rows[..segment.journalled(saved) * stride];
+        self.journal[(segment.position - saved) * stride..][..rows.len()].copy_from_slice(rows);
+    }
+}
+
+/// By the threads that work on the state next, so that each finds its heads in its own cache.
+pub fn copy(workspace: &mut Workspace, from: &[f32], to: &mut [f32]) {
+    if !to.is_empty() {
+        workspace.team.for_each(Grid::columns(to, from.len(), COPIED), |mut tile, _| {
+            let part = tile.columns();
+            tile.row(0).copy_from_slice(&from[part]);
+        });
+    }
+}
+
 impl<'a> Recurrent<'a> {
-    /// `kernel` is what [`by_tap`] made.
-    pub fn new(kernel: &'a [f32], taps: usize, (past, matrices): (&'a mut [f32], &'a mut [f32])) -> Recurrent<'a> {
-        Recurrent { kernel, channels: kernel.len() / taps, past, matrices }
+    /// `kernel` is what [`by_tap`] made, and `state` begins with the `conv` floats of the convolution.
+    pub fn new(kernel: &'a [f32], mixer: &'a Mixer, state: &'a mut [f32], conv: usize) -> Recurrent<'a> {
+        let (Mixer::ShortConv(ShortConv { taps, .. }) | Mixer::DeltaNet(DeltaNet { taps, .. })) = mixer else {
+            unreachable!("attention is not recurrent")
+        };
+        let (past, matrices) = state.split_at_mut(conv);
+        Recurrent { mixer, kernel, channels: kernel.len() / taps, past, matrices }
+    }
+
+    /// `rows` has the results of `Mixer::inputs` for each token, and `convolved` is room for the first of them.
+    pub fn run(&mut self, workspace: &mut Workspace, rows: &[f32], convolved: &mut [f32], out: &mut [f32]) {
+        let inputs = &self.mixer.inputs();
+        let result = |input| Columns { rows, stride: SharedRow::width(inputs), start: SharedRow::start(inputs, input) };
+        match self.mixer {
+            Mixer::DeltaNet(net) => self.delta_net(workspace, net, [0, 1, 2, 3].map(result), convolved, out),
+            _ => self.short_conv(workspace, result(0), out),
+        }
     }
 
     /// `projected` holds `b`, `c` and `v` side by side.
-    pub fn short_conv(&mut self, workspace: &mut Workspace, projected: Columns, out: &mut [f32]) {
+    fn short_conv(&mut self, workspace: &mut Workspace, projected: Columns, out: &mut [f32]) {
         let width = self.channels;
         let input = |token, at, row: &mut [f32]| {
             row.copy_from_slice(projected.get(token, at, row.len()));
@@ -45,8 +87,7 @@ impl<'a> Recurrent<'a> {
         self.convolve(workspace, input, finish, out);
     }
 
-    /// `projected` holds the results of `Mixer::inputs`; `convolved` is room for the first of them.
-    pub fn delta_net(
+    fn delta_net(
         &mut self,
         workspace: &mut Workspace,
         net: &DeltaNet,

@@ -13,25 +13,38 @@ pub struct Slots {
     first_layer: usize,
     shapes: Vec<StateShape>,
     /// For each slot a buffer for each layer, or none while the slot is closed. Recurrent state is followed by
-    /// its snapshot.
+    /// its snapshot and its journal.
     buffers: Vec<Vec<Buffer<u8>>>,
+    /// For each slot, the position of its snapshot.
+    saved: Vec<Option<usize>>,
+}
+
+/// What a recurrent layer keeps of one slot.
+pub struct Kept<'a> {
+    /// The convolution's past inputs, which are `conv` floats, and then the matrices.
+    pub state: &'a mut [f32],
+    pub conv: usize,
+    pub snapshot: &'a mut [f32],
+    pub journal: &'a mut [f32],
+    pub saved: Option<usize>,
 }
 
 impl Slots {
     pub fn new(model: &Model, span: &Span) -> Slots {
         let shapes = model.layers[span.layers.clone()].iter().map(|layer| StateShape::of(&layer.mixer, span));
-        Slots { first_layer: span.layers.start, shapes: shapes.collect(), buffers: Vec::new() }
+        Slots { first_layer: span.layers.start, shapes: shapes.collect(), buffers: Vec::new(), saved: Vec::new() }
     }
 
     /// Reserves a slot's addresses, unless it has them.
     pub fn open(&mut self, slot: usize) -> Result<()> {
         if self.buffers.len() <= slot {
             self.buffers.resize_with(slot + 1, Vec::new);
+            self.saved.resize(slot + 1, None);
         }
         if self.buffers[slot].is_empty() {
             let reserve = |&shape: &StateShape| match shape {
                 StateShape::Attention(cache) => Buffer::new(Placing::of(cache).bytes()),
-                _ => Buffer::new(2 * shape.bytes(0)),
+                _ => Buffer::new(2 * shape.bytes(0) + shape.journal_bytes()),
             };
             self.buffers[slot] = self.shapes.iter().map(reserve).collect::<Result<_>>()?;
         }
@@ -41,6 +54,7 @@ impl Slots {
     pub fn close(&mut self, slot: usize) {
         if let Some(buffers) = self.buffers.get_mut(slot) {
             buffers.clear();
+            self.saved[slot] = None;
         }
     }
 
@@ -56,22 +70,27 @@ impl Slots {
         Cache::new(Placing::of(shape), bytes)
     }
 
-    /// The convolution's past inputs, and the matrices.
-    pub fn recurrent(&mut self, slot: usize, layer: usize) -> (&mut [f32], &mut [f32]) {
-        let (StateShape::Recurrent { conv, matrices }, bytes) = self.layer(slot, layer) else {
+    pub fn recurrent(&mut self, slot: usize, layer: usize) -> Kept<'_> {
+        let saved = self.saved[slot];
+        let (StateShape::Recurrent { conv, matrices, .. }, bytes) = self.layer(slot, layer) else {
             unreachable!("layer {layer} is not recurrent")
         };
-        bytemuck::cast_slice_mut(bytes)[..conv + matrices].split_at_mut(conv)
+        let (state, rest) = bytemuck::cast_slice_mut(bytes).split_at_mut(conv + matrices);
+        let (snapshot, journal) = rest.split_at_mut(conv + matrices);
+        Kept { state, conv, snapshot, journal, saved }
     }
 
-    /// Shows `change` each recurrent layer's state and its snapshot.
-    pub fn each_recurrent(&mut self, slot: usize, change: impl Fn(&mut [u8], &mut [u8])) {
+    pub fn start_anew(&mut self, slot: usize) {
         for (shape, buffer) in self.shapes.iter().zip(&mut self.buffers[slot]) {
             if shape.is_recurrent() {
-                let (state, snapshot) = buffer.split_at_mut(shape.bytes(0));
-                change(state, snapshot);
+                buffer[..shape.bytes(0)].fill(0);
             }
         }
+    }
+
+    /// Each layer takes its snapshot in the next pass, which has to read the state anyway.
+    pub fn save(&mut self, slot: usize, position: usize) {
+        self.saved[slot] = Some(position);
     }
 
     pub fn export(&mut self, slot: usize, layer: usize, positions: Range<usize>) -> Vec<u8> {

@@ -15,7 +15,7 @@ use super::recurrent;
 use super::slots::Slots;
 use super::topology::{Threads, Topology};
 use super::workspace::{Sizes, Workspace};
-use crate::backend::{Accelerator, Batch, Best, FEW_ROWS, Span, Stage};
+use crate::backend::{Accelerator, Batch, Best, FEW_ROWS, Span, Stage, StateShape};
 use crate::model::Model;
 
 pub struct CpuStage {
@@ -74,7 +74,7 @@ impl Stage for CpuStage {
             ensure!(segment.end() <= self.span.context, "the context of {} tokens is full", self.span.context);
             let slots = self.opened(segment.slot)?;
             if segment.position == 0 {
-                slots.each_recurrent(segment.slot, |state, _| state.fill(0));
+                slots.start_anew(segment.slot);
             }
         }
         let _pinned = self.pass.workspace.team.pin();
@@ -120,13 +120,20 @@ impl Stage for CpuStage {
         self.finisher.await_copy(&self.model)
     }
 
-    fn save(&mut self, slot: usize) -> Result<()> {
-        self.opened(slot)?.each_recurrent(slot, |state, snapshot| snapshot.copy_from_slice(state));
+    fn save(&mut self, slot: usize, position: usize) -> Result<()> {
+        self.opened(slot)?.save(slot, position);
         Ok(())
     }
 
-    fn restore(&mut self, slot: usize) -> Result<()> {
-        self.opened(slot)?.each_recurrent(slot, |state, snapshot| state.copy_from_slice(snapshot));
+    fn restore(&mut self, slot: usize, positions: Range<usize>) -> Result<()> {
+        self.opened(slot)?;
+        let _pinned = self.pass.workspace.team.pin();
+        for index in self.span.layers.clone() {
+            let mixer = &self.model.layers[index].mixer;
+            if StateShape::of(mixer, &self.span).is_recurrent() {
+                self.pass.replay(mixer, slot, index, positions.len(), self.span.batch);
+            }
+        }
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Memory on the device.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
@@ -102,25 +103,19 @@ impl Buffer {
 
     /// Queues a copy of a buffer that is no larger.
     pub fn copy_from(&self, source: &Buffer) -> Result<()> {
-        if source.bytes == 0 {
+        self.copy_part(0, source, 0..source.bytes)
+    }
+
+    /// Queues a copy of some bytes of another buffer, to those from `at` on.
+    pub fn copy_part(&self, at: usize, source: &Buffer, bytes: Range<usize>) -> Result<()> {
+        if bytes.is_empty() {
             return Ok(());
         }
         let Context { driver, queue, .. } = &*self.context;
+        let [from, to] = [source, self].map(|buffer| buffer.memory.raw);
         // SAFETY: no host memory is involved, and the driver checks the range.
-        unsafe {
-            driver.clEnqueueCopyBuffer(
-                queue.raw,
-                source.memory.raw,
-                self.memory.raw,
-                0,
-                0,
-                source.bytes,
-                0,
-                UNUSED,
-                UNUSED,
-            )
-        }
-        .context("cannot copy an OpenCL buffer")
+        unsafe { driver.clEnqueueCopyBuffer(queue.raw, from, to, bytes.start, at, bytes.len(), 0, UNUSED, UNUSED) }
+            .context("cannot copy an OpenCL buffer")
     }
 
     /// Waits for the queue, and gives the whole contents.

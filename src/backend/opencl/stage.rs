@@ -11,7 +11,7 @@ use super::device::Device;
 use super::ops::Pass;
 use super::ops::state::State;
 use super::plan::{HeadSteps, Plan};
-use crate::backend::{Batch, Output, Span, Stage, StateShape};
+use crate::backend::{Batch, JOURNAL, Output, Row, Segment, Span, Stage, StateShape};
 use crate::error::{Classify, ErrorKind};
 use crate::model::Model;
 
@@ -20,6 +20,8 @@ const NO_HEAD: &str = "the model has no head, and so no logits";
 pub struct GpuStage {
     plan: Plan,
     first_layer: usize,
+    /// The most rows in a pass.
+    batch: usize,
     /// For each layer of the stage.
     shapes: Vec<StateShape>,
     /// A slot that is not in use has no layers.
@@ -47,6 +49,7 @@ impl GpuStage {
         Ok(GpuStage {
             plan,
             first_layer: span.layers.start,
+            batch: span.batch,
             shapes,
             slots: Vec::new(),
             context: device.context.clone(),
@@ -67,6 +70,19 @@ impl GpuStage {
             self.slots[slot].extend(self.shapes.iter().copied().map(State::new));
         }
         Ok(work(&mut self.slots[slot], &self.context).kind(ErrorKind::Device)?)
+    }
+
+    /// Takes the recurrent layers through some rows of their journals.
+    fn replay(&mut self, segment: Segment) -> Result<()> {
+        let Plan { table, steps, replays, .. } = &mut self.plan;
+        let pass = Pass { rows: segment.rows.clone(), segments: std::slice::from_ref(&segment), slots: &self.slots };
+        Transfers::run(&self.context, |transfers| {
+            table.write(transfers, pass.segments, &[Row { token: None, rotary: [0; 3] }; JOURNAL])?;
+            replays.iter().try_for_each(|replay| {
+                pass.slots[segment.slot][replay.layer].recall(&segment, &replay.projected)?;
+                steps[replay.steps.clone()].iter_mut().try_for_each(|step| step(&pass))
+            })
+        })
     }
 
     fn run(&mut self, batch: &mut Batch) -> Result<()> {
@@ -133,12 +149,17 @@ impl Stage for GpuStage {
         Ok(outcome.with_context(failure).kind(ErrorKind::Device)?)
     }
 
-    fn save(&mut self, slot: usize) -> Result<()> {
-        self.with_slot(slot, |states, context| states.iter_mut().try_for_each(|state| state.save(context)))
+    fn save(&mut self, slot: usize, position: usize) -> Result<()> {
+        self.with_slot(slot, |states, context| states.iter_mut().try_for_each(|state| state.save(context, position)))
     }
 
-    fn restore(&mut self, slot: usize) -> Result<()> {
-        self.with_slot(slot, |states, _| states.iter().try_for_each(State::restore))
+    fn restore(&mut self, slot: usize, positions: Range<usize>) -> Result<()> {
+        self.with_slot(slot, |states, _| states.iter().try_for_each(State::restore))?;
+        for position in positions.clone().step_by(self.batch) {
+            let rows = 0..self.batch.min(positions.end - position);
+            self.replay(Segment { slot, rows, position, two_way: false }).kind(ErrorKind::Device)?;
+        }
+        Ok(())
     }
 
     fn export(&mut self, slot: usize, layer: usize, positions: Range<usize>) -> Result<Vec<u8>> {

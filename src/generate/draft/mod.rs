@@ -54,8 +54,6 @@ pub struct Sources<'a> {
     pub model: Option<&'a mut DraftModel>,
     /// The answer's own, unless it takes the likeliest token.
     pub sampler: Option<&'a mut Sampler>,
-    /// Such a model pays for a wrong guess again, by evaluating the right ones twice.
-    pub is_recurrent: bool,
 }
 
 impl Speculator {
@@ -72,11 +70,8 @@ impl Speculator {
 
     /// Puts up to `most` guesses in the empty `draft`. The lookup comes first, since it is free.
     pub fn draft(&mut self, sources: Sources, most: usize, draft: &mut Vec<u32>) -> Result<()> {
-        let Sources { history, model, sampler, is_recurrent } = sources;
-        let gate = Gate {
-            costs: std::array::from_fn(|drafted| self.cost(drafted)),
-            margin: if is_recurrent { 1.35 } else { 1.1 },
-        };
+        let Sources { history, model, sampler } = sources;
+        let gate = Gate { costs: std::array::from_fn(|drafted| self.cost(drafted)), margin: 1.1 };
         gate.fill(&mut self.lookup.drafter(history), most, draft)?;
         let Some(model) = model.filter(|_| draft.is_empty()) else { return Ok(()) };
         let account = self.account.get_or_insert_with(|| Account::new(model));

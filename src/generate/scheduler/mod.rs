@@ -61,7 +61,7 @@ impl Running {
         self.generation.history.len() - self.held(engine)
     }
 
-    /// After a wrong guess a recurrent model lacks a few rows, and after a suspension any model lacks many.
+    /// After a suspension it lacks many rows.
     fn phase(&self, engine: &Engine) -> Phase {
         let reads = self.held(engine) < self.generation.prompt_tokens() || self.lacks(engine) > FEW_ROWS;
         if reads { Phase::Prompt } else { Phase::Decode }
@@ -226,7 +226,7 @@ impl Scheduler {
             }
             // Beside other answers the pass is full enough, and its time would tell nothing of a draft's cost.
             let drafted = match alone && phase == Phase::Decode && running.lacks(engine) == 1 {
-                true => running.generation.draft(self.draft_model.as_mut(), engine.is_recurrent()),
+                true => running.generation.draft(self.draft_model.as_mut()),
                 false => Ok(0),
             };
             match drafted.and_then(|drafted| running.plan(engine, most, room, drafted)) {

@@ -72,7 +72,7 @@ pub fn conv(program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
             history.drain(..channels);
             result
         };
-        let shape = StateShape::Recurrent { conv: (taps - 1) * channels, matrices: 0 };
+        let shape = StateShape::Recurrent { conv: (taps - 1) * channels, matrices: 0, row: 0 };
         let bind = |recurrence: Recurrence| recurrence.conv(program, &weights, gated, &x, &out);
         Ok(worst.max(error(context, shape, &out, rng, bind, advance)?))
     })
@@ -131,7 +131,7 @@ pub fn delta_net(program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
         let heads = state.chunks_mut(size * size).enumerate();
         heads.flat_map(|(head, matrix)| delta_rule(&case.net, head, qkv, case.gates(row), matrix)).collect()
     };
-    let shape = StateShape::Recurrent { conv: 0, matrices: case.values * size };
+    let shape = StateShape::Recurrent { conv: 0, matrices: case.values * size, row: 0 };
     let bind = |recurrence: Recurrence| recurrence.delta_net(program, &case.net, [&case.x, &mixed, &raw]);
     error(context, shape, &raw, rng, bind, advance)
 }

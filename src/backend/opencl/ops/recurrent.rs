@@ -24,6 +24,16 @@ pub struct Recurrence<'a> {
 }
 
 impl Recurrence<'_> {
+    /// Has each slot keep what it takes to come back into the pass.
+    pub fn record(self, projected: &Rows) -> Step {
+        let layer = self.layer;
+        let projected = projected.clone();
+        Box::new(move |pass| {
+            let mut segments = pass.segments.iter().filter_map(|segment| segment.within(&pass.rows));
+            segments.try_for_each(|segment| pass.slots[segment.slot][layer].record(&segment, &projected))
+        })
+    }
+
     /// `gated` is a short convolution's `c * conv(b * v)`; otherwise it is a delta net's `silu(conv(x))`.
     pub fn conv(self, program: &Arc<Program>, weights: &[f32], gated: bool, x: &Rows, out: &Rows) -> Result<Step> {
         let channels = out.width;

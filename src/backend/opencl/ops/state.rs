@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
-use crate::backend::opencl::buffer::{Buffer, Transfers};
+use crate::backend::opencl::buffer::{Buffer, Rows, Transfers};
 use crate::backend::opencl::context::Context;
-use crate::backend::{CacheShape, CacheType, KEYS, StateShape, VALUES};
+use crate::backend::{CacheShape, CacheType, KEYS, Segment, StateShape, VALUES};
 use crate::quant::{GROUP, Type};
 
 /// A cache grows by this many places at a time.
@@ -21,12 +21,14 @@ pub struct State {
     /// delta net's matrices.
     pub buffers: Option<[Buffer; 2]>,
     snapshot: Option<[Buffer; 2]>,
+    /// The snapshot's position, and the projections of the rows from there on.
+    journal: Option<(usize, Buffer)>,
 }
 
 impl State {
     /// It takes no memory yet.
     pub fn new(shape: StateShape) -> State {
-        State { shape, buffers: None, snapshot: None }
+        State { shape, buffers: None, snapshot: None, journal: None }
     }
 
     /// The size of each buffer when it holds the places before `end`.
@@ -37,7 +39,7 @@ impl State {
                 let places = end.next_multiple_of(GROWTH).min(cache.capacity);
                 [KEYS, VALUES].map(|side| places.saturating_mul(place_bytes(cache, side)))
             }
-            StateShape::Recurrent { conv, matrices } => [conv, matrices].map(|floats| floats * size_of::<f32>()),
+            StateShape::Recurrent { conv, matrices, .. } => [conv, matrices].map(|floats| floats * size_of::<f32>()),
         }
     }
 
@@ -57,8 +59,16 @@ impl State {
         Ok(self.buffers.as_ref().expect("they were just made"))
     }
 
-    pub fn save(&mut self, context: &Arc<Context>) -> Result<()> {
-        let Some(buffers) = self.buffers.as_ref().filter(|_| self.shape.is_recurrent()) else { return Ok(()) };
+    pub fn save(&mut self, context: &Arc<Context>, position: usize) -> Result<()> {
+        if !self.shape.is_recurrent() {
+            return Ok(());
+        }
+        let journal = match self.journal.take() {
+            Some((_, journal)) => journal,
+            None => Buffer::new(context, self.shape.journal_bytes())?,
+        };
+        self.journal = Some((position, journal));
+        let Some(buffers) = &self.buffers else { return Ok(()) };
         let snapshot = match self.snapshot.take() {
             Some(snapshot) => snapshot,
             None => [Buffer::new(context, buffers[0].bytes())?, Buffer::new(context, buffers[1].bytes())?],
@@ -68,6 +78,22 @@ impl State {
 
     pub fn restore(&self) -> Result<()> {
         self.snapshot.as_ref().zip(self.buffers.as_ref()).map_or(Ok(()), |(snapshot, buffers)| copy(snapshot, buffers))
+    }
+
+    /// Copies the segment's rows of `projected` into the journal, as far as that reaches.
+    pub fn record(&self, segment: &Segment, projected: &Rows) -> Result<()> {
+        let Some((saved, journal)) = &self.journal else { return Ok(()) };
+        let bytes = |rows| Rows::bytes(rows, projected.width);
+        let rows = bytes(segment.rows.start)..bytes(segment.rows.start + segment.journalled(*saved));
+        journal.copy_part(bytes(segment.position.saturating_sub(*saved)), &projected.buffer, rows)
+    }
+
+    /// The reverse of `record`.
+    pub fn recall(&self, segment: &Segment, projected: &Rows) -> Result<()> {
+        let (saved, journal) = self.journal.as_ref().context("the layer has no snapshot")?;
+        let bytes = |rows| Rows::bytes(rows, projected.width);
+        let rows = bytes(segment.position - saved)..bytes(segment.end() - saved);
+        projected.buffer.copy_part(bytes(segment.rows.start), journal, rows)
     }
 
     /// In the form that [`StateShape::bytes`] describes.

@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, bail};
 
-use super::{Builder, Input, Use};
+use super::{Builder, Input, Replay, Use};
 use crate::backend::opencl::buffer::{Buffer, Rows};
 use crate::backend::opencl::ops::attention::{Heads, Programs};
 use crate::backend::opencl::ops::recurrent::{self, Recurrence};
@@ -17,11 +17,18 @@ impl Builder<'_> {
         let mixer = &self.model.layers[index].mixer;
         let projected = self.project(&mixer.inputs(), input)?;
         let recurrence = Recurrence { table: self.table, layer: index - self.span.layers.start };
-        match mixer {
-            Mixer::Attention(attention) => self.attention(mixer.shared_cache().unwrap_or(index), attention, &projected),
-            Mixer::ShortConv(conv) => self.conv(recurrence, &conv.kernel, true, &projected, self.model.width),
-            Mixer::DeltaNet(net) => self.delta_net(recurrence, net, &projected),
-        }
+        let first = self.steps.len();
+        let mixed = match mixer {
+            Mixer::Attention(attention) => {
+                return self.attention(mixer.shared_cache().unwrap_or(index), attention, &projected);
+            }
+            Mixer::ShortConv(conv) => self.conv(recurrence, &conv.kernel, true, &projected, self.model.width)?,
+            Mixer::DeltaNet(net) => self.delta_net(recurrence, net, &projected)?,
+        };
+        let steps = first..self.steps.len();
+        self.steps.push(recurrence.record(&projected));
+        self.replays.push(Replay { layer: recurrence.layer, projected, steps });
+        Ok(mixed)
     }
 
     /// `owner` is the layer whose cache it reads.

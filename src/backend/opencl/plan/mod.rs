@@ -4,6 +4,7 @@ mod mixers;
 mod products;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -35,7 +36,15 @@ pub struct Plan {
     pub norm: Step,
     pub normed: Rows,
     pub head: Option<HeadSteps>,
+    pub replays: Vec<Replay>,
     pub notes: Vec<String>,
+}
+
+/// The steps that take a recurrent layer of the stage through the rows in `projected`.
+pub struct Replay {
+    pub layer: usize,
+    pub projected: Rows,
+    pub steps: Range<usize>,
 }
 
 pub struct HeadSteps {
@@ -66,6 +75,7 @@ impl Plan {
             fused: device.tuning.fused,
             steps: Vec::new(),
             outputs_from: if span.layers.start > model.last_stateful_layer() { 0 } else { usize::MAX },
+            replays: Vec::new(),
             notes: Vec::new(),
             scratch: HashMap::new(),
             prepared: HashMap::new(),
@@ -76,9 +86,9 @@ impl Plan {
         }
         let (norm, normed) = builder.final_norm()?;
         let head = model.head.as_ref().map(|head| builder.head(head)).transpose()?;
-        let Builder { steps, outputs_from, notes, .. } = builder;
+        let Builder { steps, outputs_from, replays, notes, .. } = builder;
         let outputs_from = outputs_from.min(steps.len());
-        Ok(Plan { hidden, per_layer, table, steps, outputs_from, norm, normed, head, notes })
+        Ok(Plan { hidden, per_layer, table, steps, outputs_from, norm, normed, head, replays, notes })
     }
 }
 
@@ -126,6 +136,7 @@ struct Builder<'a> {
     fused: Option<FusedTile>,
     steps: Vec<Step>,
     outputs_from: usize,
+    replays: Vec<Replay>,
     notes: Vec<String>,
     scratch: HashMap<(Use, usize), Rows>,
     prepared: HashMap<(Format, usize), Prepared>,
