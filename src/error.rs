@@ -61,6 +61,8 @@ pub enum Setting {
     Qnn,
     /// [`crate::Settings::no_mmap`]
     NoMmap,
+    /// [`crate::Settings::draft_model`]
+    DraftModel,
     /// [`crate::Session::set_chat_template`]
     ChatTemplate,
 }

@@ -25,6 +25,15 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(gguf: &'a Gguf, family: &'static Family) -> Result<Loader<'a>> {
+        Loader::open(gguf, family, false)
+    }
+
+    /// Its layers include those for multi-token prediction.
+    pub fn with_drafting_blocks(gguf: &'a Gguf, family: &'static Family) -> Result<Loader<'a>> {
+        Loader::open(gguf, family, true)
+    }
+
+    fn open(gguf: &'a Gguf, family: &'static Family, drafts: bool) -> Result<Loader<'a>> {
         let keys = Keys::new(&gguf.metadata, family.name);
         let experts = keys.size("expert_count")?.unwrap_or(0);
         ensure!(experts == 0, "this is a mixture of {experts} experts, and pudu runs only dense models");
@@ -34,7 +43,7 @@ impl<'a> Loader<'a> {
         let blocks = keys.required("block_count", Keys::size)?;
         ensure!(blocks <= MAX_LAYERS, "{} is {blocks}, over the limit of {MAX_LAYERS}", keys.full("block_count"));
         // The last blocks may be for multi-token prediction, which only drafts.
-        let layers = blocks.saturating_sub(keys.size("nextn_predict_layers")?.unwrap_or(0));
+        let layers = blocks.saturating_sub(keys.size("nextn_predict_layers")?.filter(|_| !drafts).unwrap_or(0));
         ensure!(layers > 0, "{} is {blocks}, which leaves no layers to run", keys.full("block_count"));
         let epsilon =
             if family.centred_norms { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" };
@@ -82,8 +91,15 @@ impl<'a> Loader<'a> {
             ropes,
             final_norm: weights.norm(self.family.output_norm, *width)?,
             head: Some(Head { output, scale: 1.0, soft_cap: None }),
+            companion: None,
         })
     }
+}
+
+/// Refuses a companion that was made for a model of another size.
+pub fn check_target(what: &str, expected: usize, found: usize) -> Result<()> {
+    ensure!(expected == found, "it drafts for another model: one with {expected} {what}, and this has {found}");
+    Ok(())
 }
 
 /// Reads the head lengths whose keys end in `suffix`.

@@ -1,6 +1,7 @@
 //! Turns a GGUF file into a [`Model`], reading each family as llama.cpp does.
 
 mod block;
+mod companion;
 mod keys;
 mod loader;
 mod rope;
@@ -11,6 +12,7 @@ mod weights;
 
 mod gemma3;
 mod gemma4;
+mod gemma4_assistant;
 mod gpt2;
 mod granite;
 mod lfm2;
@@ -19,12 +21,16 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
+mod qwen35_mtp;
 mod smollm3;
+
+pub use companion::{is_companion, own_companion, separate_companion};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::gguf::{Gguf, quoted};
-use crate::model::{Activation, Model, Pairing};
+use crate::model::{Activation, Companion, Model, Pairing};
+use crate::{ErrorKind, Setting};
 use loader::Loader;
 
 const FAMILIES: &[Family] = &[
@@ -46,6 +52,8 @@ struct Family {
     /// The value of `general.architecture`, and the prefix of the family's keys.
     name: &'static str,
     load: fn(&Loader) -> Result<Model>,
+    /// Reads the blocks that only draft, for a target.
+    companion: Option<fn(&Loader, &Model) -> Result<Companion>>,
     pairing: Pairing,
     /// Whether the file may hold tensors of factors for the RoPE frequencies.
     rope_factors: bool,
@@ -79,6 +87,7 @@ enum Gate {
 const USUAL: Family = Family {
     name: "",
     load: |loader| loader.plain_model(),
+    companion: None,
     pairing: Pairing::Halves,
     rope_factors: false,
     window_ignored: false,
@@ -119,6 +128,10 @@ fn family(gguf: &Gguf) -> Result<&'static Family> {
         }
         (Some("adapter"), _) => bail!("this is a LoRA adapter, not a model: merge it into its base model first"),
         (Some("imatrix"), _) => bail!("this is an importance matrix for quantising, not a model"),
+        _ if is_companion(gguf) => {
+            let fault = "this file only drafts for another model: run that one, with this as its draft model";
+            bail!(ErrorKind::InvalidModel.error(fault).see(&[Setting::DraftModel]))
+        }
         _ => {}
     }
     let name = name.context("metadata general.architecture is missing")?;

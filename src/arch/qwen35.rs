@@ -7,7 +7,14 @@ use super::keys::Keys;
 use super::{Family, Loader, USUAL, rope};
 use crate::model::{DeltaNet, Mixer, Model, Rope};
 
-pub const FAMILY: Family = Family { name: "qwen35", load, head_norms: true, ffn_norm: "post_attention_norm", ..USUAL };
+pub const FAMILY: Family = Family {
+    name: "qwen35",
+    load,
+    companion: Some(super::qwen35_mtp::load),
+    head_norms: true,
+    ffn_norm: "post_attention_norm",
+    ..USUAL
+};
 
 fn load(loader: &Loader) -> Result<Model> {
     let recurrent = loader.keys.pattern("attention.recurrent_layers", "full_attention_interval", 4, loader.layers)?;
@@ -21,7 +28,7 @@ fn load(loader: &Loader) -> Result<Model> {
 
 /// Pairs are dealt in turn to time, height and width, as many to each as its section says. For text all
 /// three are the token's position, and a pair that is dealt to none of them stays still.
-fn text_rope(loader: &Loader) -> Result<Rope> {
+pub fn text_rope(loader: &Loader) -> Result<Rope> {
     const KEY: &str = "rope.dimension_sections";
     let sections = loader.keys.required(KEY, |keys, key| keys.sizes(key, 4))?;
     let total: usize = sections.iter().sum();

@@ -20,10 +20,22 @@ pub struct Batch<'a> {
     /// They may begin inside a segment, unless it is two-way.
     pub outputs: usize,
     pub result: Output<'a>,
+    /// Gets the hidden state after the final norm of as many last rows as it has room for. Those count as outputs
+    /// do, up to the head.
+    pub normed: &'a mut [f32],
     /// The stage may give upper bounds in place of logits, until `Stage::sharpen` names those that matter.
     pub needs_only_best: bool,
     /// Only a prompt's products go to an accelerator.
     pub is_prompt: bool,
+    /// The rows go through the model's companion instead, and `hidden` has what `Companion::input` multiplies.
+    pub for_companion: bool,
+}
+
+impl Batch<'_> {
+    /// How many of the last rows go through every layer of a model of this width.
+    pub fn finished(&self, width: usize) -> usize {
+        self.outputs.max(self.normed.len() / width)
+    }
 }
 
 /// Consecutive positions of one slot.

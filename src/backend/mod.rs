@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::model::Matrix;
+use crate::model::{Companion, Matrix, Model};
 
 /// The part of a model that one stage runs, and the sizes that it prepares for.
 #[derive(Clone, Debug)]
@@ -25,12 +25,28 @@ pub struct Span {
     pub layers: Range<usize>,
     /// Gives the outputs: it has the final norm, and the head if the model has one.
     pub head: bool,
+    /// Runs the model's companion too. If that has a cache, `layers` are the last ones, and its own count on.
+    pub companion: bool,
     /// The most positions in one slot.
     pub context: usize,
     /// The most rows in one [`Batch`].
     pub batch: usize,
     /// How keys and values are stored.
     pub cache: [CacheType; 2],
+}
+
+impl Span {
+    pub fn companion<'a>(&self, model: &'a Model) -> Option<&'a Companion> {
+        model.companion.as_deref().filter(|_| self.companion)
+    }
+
+    /// What each of its layers remembers, a companion's included.
+    pub fn shapes(&self, model: &Model) -> Vec<StateShape> {
+        let companions = self.companion(model).filter(|companion| companion.has_cache());
+        let companions = companions.into_iter().flat_map(|companion| &companion.model.layers);
+        let layers = model.layers[self.layers.clone()].iter().chain(companions);
+        layers.map(|layer| StateShape::of(&layer.mixer, self)).collect()
+    }
 }
 
 /// A slot holds one sequence's state in each of the stage's layers. It comes into being when it is first named,

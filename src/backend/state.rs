@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::Span;
-use crate::model::Mixer;
+use crate::model::{Attention, Mixer};
 use crate::quant::{GROUP, Type};
 
 /// Where there is one thing for a cache's keys and one for its values, these are their indices.
@@ -65,17 +65,7 @@ impl StateShape {
         let row = mixer.inputs().iter().map(|input| input.weight.rows().next_multiple_of(GROUP)).sum();
         match mixer {
             _ if mixer.shared_cache().is_some() => StateShape::Shared,
-            Mixer::Attention(attention) => {
-                // A batch of slack: a batch does not overwrite what its first row reads, and a short rewind loses nothing.
-                let ring = attention.window.filter(|window| window + span.batch < span.context);
-                StateShape::Attention(CacheShape {
-                    heads: attention.kv_heads,
-                    head_size: attention.head_size,
-                    types: span.cache,
-                    capacity: ring.map_or(span.context, |window| window + span.batch),
-                    ring,
-                })
-            }
+            Mixer::Attention(attention) => StateShape::Attention(CacheShape::of(attention, span)),
             Mixer::ShortConv(conv) => {
                 StateShape::Recurrent { conv: (conv.taps - 1) * conv.output.weight.columns(), matrices: 0, row }
             }
@@ -145,6 +135,19 @@ impl StateShape {
 }
 
 impl CacheShape {
+    /// Of the cache that the layer reads, be it another's.
+    pub fn of(attention: &Attention, span: &Span) -> CacheShape {
+        // A batch of slack: a batch does not overwrite what its first row reads, and a short rewind loses nothing.
+        let ring = attention.window.filter(|window| window + span.batch < span.context);
+        CacheShape {
+            heads: attention.kv_heads,
+            head_size: attention.head_size,
+            types: span.cache,
+            capacity: ring.map_or(span.context, |window| window + span.batch),
+            ring,
+        }
+    }
+
     /// Of one head's key, or its value.
     pub fn head_bytes(self, side: usize) -> usize {
         self.types[side].bytes(self.head_size)

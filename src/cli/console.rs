@@ -89,6 +89,7 @@ pub fn explain(error: &pudu::Error) -> String {
         Setting::DecodeOn => Some("--decode-on"),
         Setting::Qnn => Some("--qnn-dir"),
         Setting::NoMmap => Some("--no-mmap"),
+        Setting::DraftModel => Some("-md"),
         Setting::ChatTemplate => Some("--chat-template-file, --chat-template"),
         _ => None,
     };

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
+use super::companion::Desk;
 use super::pass::Tables;
 use super::{DecodeOn, Engine, Layout, Weights};
 use crate::backend::{StateShape, cpu, opencl};
-use crate::model::Model;
+use crate::model::{Companion, Model};
 use crate::{ErrorKind, Setting};
 
 /// The default context is not lowered past this.
@@ -43,8 +44,7 @@ impl Layout {
         // Mapped weights count as available, but a pass needs them all.
         let spare = (available - needed).saturating_sub(self.resident_weights(weights));
         let on_cpu = self.gpu.as_ref().is_none_or(|gpu| gpu.decode_on == DecodeOn::Cpu);
-        let copy = cpu::coarse_head_bytes(model).map(|bytes| bytes as u64);
-        let copy = copy.filter(|&bytes| self.prunes_head && on_cpu && bytes <= spare);
+        let copy = coarse_heads(model).filter(|&bytes| self.prunes_head && on_cpu && bytes <= spare);
         self.prunes_head = copy.is_some();
         self.room = self.one_sequence(model) + spare - copy.unwrap_or(0);
         Ok(())
@@ -54,6 +54,7 @@ impl Layout {
     pub(super) fn memory(&self, model: &Model) -> u64 {
         let mut total =
             Tables::bytes(model, self) as u64 + cpu::memory_needed(model, &self.cpu_span(model), self.threads);
+        total += Desk::bytes(model, self) as u64;
         total += self.qnn.as_ref().map_or(0, |qnn| qnn.memory_needed(&self.qnn_matrices(model), self.batch));
         if let Some(gpu) = &self.gpu {
             if gpu.device.shares_host_memory() {
@@ -87,7 +88,11 @@ impl Layout {
             }
             _ => weights.read_per_pass(),
         };
-        bytes as u64
+        let companion = weights.model.companion.as_deref().filter(|_| match &self.gpu {
+            Some(gpu) if gpu.decode_on == DecodeOn::Gpu => !self.gpu_span(&weights.model, gpu).companion,
+            _ => true,
+        });
+        (bytes + companion.filter(|_| weights.gguf.is_mapped()).map_or(0, Companion::bytes)) as u64
     }
 
     /// What a slot takes in all the stages once it has held `tokens`.
@@ -106,8 +111,8 @@ impl Layout {
 impl Engine {
     /// What a run with one full sequence takes.
     pub(crate) fn least_memory(&self) -> u64 {
-        let copy = cpu::coarse_head_bytes(&self.model).filter(|_| self.layout.prunes_head);
-        self.layout.memory(&self.model) + copy.unwrap_or(0) as u64
+        let copy = coarse_heads(&self.model).filter(|_| self.layout.prunes_head);
+        self.layout.memory(&self.model) + copy.unwrap_or(0)
     }
 
     /// What the slots and their checkpoints take.
@@ -157,6 +162,12 @@ impl Engine {
         self.layout.room = self.layout.one_sequence(&self.model);
         self.layout.room
     }
+}
+
+/// The bytes of the coarse copies that would pay: the head's, and a companion's.
+fn coarse_heads(model: &Model) -> Option<u64> {
+    let models = model.companion.iter().filter_map(|companion| companion.with_own_head()).chain([model]);
+    models.filter_map(cpu::coarse_head_bytes).map(|bytes| bytes as u64).reduce(|all, one| all + one)
 }
 
 pub(super) fn mib(bytes: u64) -> u64 {

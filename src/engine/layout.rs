@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
+use super::companion::carried_shape;
 use super::plan::Plan;
 use super::{DecodeOn, Settings, Weights};
 use crate::backend::cpu::{Isa, Threads};
@@ -57,7 +58,7 @@ impl Layout {
     pub fn new(weights: &Weights, settings: &Settings) -> Result<Layout> {
         let model = &weights.model;
         let mut layout = Layout::on_cpu(model, settings)?;
-        layout.notes.extend(weights.note.map(String::from));
+        layout.notes.extend_from_slice(&weights.notes);
         layout.qnn = settings.qnn.as_ref().map(qnn::Device::open).transpose().kind(ErrorKind::Device)?.map(Arc::new);
         let plan = Plan::saved(weights, settings);
         if let Some(plan) = &plan {
@@ -194,14 +195,18 @@ impl Layout {
 
     /// What each layer remembers.
     pub(super) fn shapes(&self, model: &Model) -> Vec<StateShape> {
-        let span = self.whole_span(model);
-        model.layers.iter().map(|layer| StateShape::of(&layer.mixer, &span)).collect()
+        self.whole_span(model).shapes(model).into_iter().chain(carried_shape(model)).collect()
     }
 
     /// The first stage. It exists even with no layers, since only the CPU embeds.
     pub(super) fn cpu_span(&self, model: &Model) -> Span {
         match &self.gpu {
-            Some(gpu) => Span { layers: 0..gpu.cut, head: false, ..self.whole_span(model) },
+            Some(gpu) => Span {
+                layers: 0..gpu.cut,
+                head: false,
+                companion: self.companions_side(model)[0],
+                ..self.whole_span(model)
+            },
             None => self.whole_span(model),
         }
     }
@@ -218,12 +223,25 @@ impl Layout {
     }
 
     pub(super) fn gpu_span(&self, model: &Model, gpu: &Offload) -> Span {
-        Span { embeds: false, layers: gpu.cut..model.layers.len(), ..self.whole_span(model) }
+        Span {
+            embeds: false,
+            layers: gpu.cut..model.layers.len(),
+            companion: self.companions_side(model)[1],
+            ..self.whole_span(model)
+        }
     }
 
     pub(super) fn whole_span(&self, model: &Model) -> Span {
         let Layout { context, batch, cache, .. } = *self;
-        Span { embeds: true, layers: 0..model.layers.len(), head: true, context, batch, cache }
+        Span {
+            embeds: true,
+            layers: 0..model.layers.len(),
+            head: true,
+            companion: model.companion.is_some(),
+            context,
+            batch,
+            cache,
+        }
     }
 }
 

@@ -4,6 +4,9 @@
 
 pub mod bench;
 mod budget;
+mod companion;
+#[cfg(test)]
+mod companion_tests;
 mod inputs;
 mod layout;
 mod pass;
@@ -16,6 +19,7 @@ mod settings;
 mod stages;
 #[cfg(test)]
 pub(crate) mod tests;
+mod trail;
 pub mod tune;
 mod weights;
 
@@ -30,7 +34,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::backend::StateShape;
-use crate::gguf::Watch;
+use crate::gguf::{Gguf, Watch};
 use crate::model::Model;
 use crate::{Error, ErrorKind, Setting};
 use layout::Layout;
@@ -53,6 +57,8 @@ pub enum Phase {
 pub struct Engine {
     model: Arc<Model>,
     watch: Watch,
+    /// The fingerprint of a companion that came in a file of its own.
+    companions_file: Option<[u8; 32]>,
     layout: Layout,
     /// What each layer remembers.
     shapes: Vec<StateShape>,
@@ -118,8 +124,12 @@ impl Engine {
         let model = weights.model.clone();
         let mut stages = Stages::new(&model, &layout, progress)?;
         layout.notes.append(&mut stages.notes);
+        if model.companion.is_some() && !layout.runs_companion(&model) {
+            layout.notes.push("the draft model is not used: the GPU has only some of the caches that it reads".into());
+        }
         Ok(Engine {
-            watch: weights.gguf.watch(),
+            watch: weights.watch(),
+            companions_file: weights.companions_file.as_ref().map(Gguf::fingerprint),
             shapes: layout.shapes(&model),
             stages: Some(stages),
             sequences: (0..layout.sequences).map(|_| Sequence::default()).collect(),

@@ -53,8 +53,8 @@ struct Booking {
 /// What passes fill, kept so that decoding allocates nothing.
 pub(super) struct Tables {
     bookings: Vec<Booking>,
-    segments: Vec<Segment>,
-    rows: Vec<Row>,
+    pub segments: Vec<Segment>,
+    pub rows: Vec<Row>,
     hidden: Vec<f32>,
     per_layer: Vec<f32>,
     /// What the last pass gave, and for how many rows.
@@ -83,6 +83,10 @@ impl Tables {
     pub fn bytes(model: &Model, layout: &Layout) -> usize {
         let rows = layout.batch * (model.width + model.per_layer_width());
         size_of::<f32>() * (rows + Tables::usual_outputs(layout) * model.vocab())
+    }
+
+    pub fn forget_outputs(&mut self) {
+        self.given.1 = 0;
     }
 
     fn usual_outputs(layout: &Layout) -> usize {
@@ -169,6 +173,7 @@ impl Engine {
         if tables.floats.len() < floats {
             tables.floats = vec![0.0; floats];
         }
+        let (pipeline, desk) = stages.with_desk(phase);
         let mut batch = Batch {
             segments: &tables.segments,
             rows: &tables.rows,
@@ -180,17 +185,19 @@ impl Engine {
                 Want::Greedy => Output::Greedy(&mut tables.choices[..outputs]),
                 Want::Hidden => Output::Hidden(&mut tables.floats[..floats]),
             },
+            normed: desk.map_or(&mut [], |desk| desk.targets(model, rows, outputs)),
             needs_only_best: matches!(want, Want::Best | Want::Greedy),
             is_prompt: phase == Phase::Prompt,
+            for_companion: false,
         };
-        for (span, stage) in &mut stages.of(phase).0 {
-            if outputs > 0 || span.layers.start <= model.last_stateful_layer() {
+        for (span, stage) in &mut pipeline.0 {
+            if batch.finished(model.width) > 0 || span.layers.start <= model.last_stateful_layer() {
                 stage.forward(&mut batch).kind(ErrorKind::Device)?;
             }
         }
         tables.given = (want, outputs);
         tables.phase = phase;
-        Ok(())
+        self.follow_pass(phase, outputs)
     }
 
     /// An output row of the last pass, which wanted logits.

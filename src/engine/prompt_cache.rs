@@ -79,7 +79,11 @@ impl Engine {
 
     /// Covers all that the state's numbers depend on, so that a cache never changes an answer.
     fn binding(&self, gguf: &Gguf) -> [u8; 32] {
-        Sha256::new().chain_update(gguf.fingerprint()).chain_update(self.layout.arithmetic()).finalize().into()
+        let mut hash = Sha256::new().chain_update(gguf.fingerprint()).chain_update(self.layout.arithmetic());
+        if self.model.companion.as_ref().is_some_and(|companion| companion.has_cache()) {
+            hash.update(self.companions_file.unwrap_or_default());
+        }
+        hash.finalize().into()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::sequence::{CHECKPOINTS, Checkpoint, Route};
 use super::{Engine, Phase};
@@ -25,8 +25,9 @@ impl Engine {
     /// Makes sure that the slot's next 8 rows can be taken back, one by one. Allocates only the first time.
     pub fn snapshot(&mut self, slot: usize, phase: Phase) -> Result<()> {
         self.hand_over(slot, phase)?;
+        let position = self.sequences[slot].len();
+        self.sequences[slot].trail.snapshot(position);
         if self.is_recurrent() {
-            let position = self.sequences[slot].len();
             self.sequences[slot].snapshot = None;
             let stages = &mut self.stages()?.of(phase).0;
             stages.iter_mut().try_for_each(|(_, stage)| stage.save(slot, position)).kind(ErrorKind::Device)?;
@@ -145,13 +146,14 @@ impl Engine {
     /// Moves the slot's state to the stages that run `phase`, if those are others.
     pub(super) fn hand_over(&mut self, slot: usize, phase: Phase) -> Result<()> {
         self.stages()?;
-        let Engine { stages: Some(stages), sequences, shapes, layout, .. } = self else { unreachable!("just made") };
+        let Engine { stages: Some(stages), model, sequences, layout, .. } = self else { unreachable!("just made") };
         let sequence = &mut sequences[slot];
         if stages.for_prompts.is_none() || sequence.side == phase {
             return Ok(());
         }
         let end = sequence.len();
-        for (layer, shape) in shapes.iter().enumerate().filter(|(_, shape)| **shape != StateShape::Shared) {
+        let shapes = layout.whole_span(model).shapes(model).into_iter().enumerate();
+        for (layer, shape) in shapes.filter(|&(_, shape)| shape != StateShape::Shared) {
             let positions = if shape.is_whole() { sequence.synced..end } else { shape.needed(sequence.earliest, end) };
             if !positions.is_empty() {
                 let state = stages.of(sequence.side).stage_of(layer).export(slot, layer, positions.clone());
@@ -176,11 +178,20 @@ impl Engine {
     }
 
     pub(super) fn export(&mut self, slot: usize, layer: usize, positions: Range<usize>) -> Result<Vec<u8>> {
+        if self.is_carried(layer) {
+            let hidden = self.sequences[slot].trail.get(positions.end).context("the last hidden state is lost")?;
+            return Ok(bytemuck::cast_slice(hidden).to_vec());
+        }
         let side = self.sequences[slot].side;
         Ok(self.stages()?.of(side).stage_of(layer).export(slot, layer, positions).kind(ErrorKind::Device)?)
     }
 
     pub(super) fn import(&mut self, slot: usize, layer: usize, positions: Range<usize>, state: &[u8]) -> Result<()> {
+        if self.is_carried(layer) {
+            let hidden: Vec<_> = state.as_chunks().0.iter().map(|&raw| f32::from_le_bytes(raw)).collect();
+            self.sequences[slot].trail.put(positions.end, &hidden);
+            return Ok(());
+        }
         let side = self.sequences[slot].side;
         Ok(self.stages()?.of(side).stage_of(layer).import(slot, layer, positions, state).kind(ErrorKind::Device)?)
     }

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::trail::Trail;
 use super::{Inputs, Phase};
 use crate::backend::{JOURNAL, StateShape};
 
@@ -50,6 +51,7 @@ pub(super) struct Sequence {
     pub synced: usize,
     /// The greatest length since the slot was released, which is what its memory goes by.
     pub longest: usize,
+    pub trail: Trail,
 }
 
 impl Sequence {
@@ -93,5 +95,6 @@ impl Sequence {
         self.snapshot = self.snapshot.filter(|&saved| saved <= position);
         self.checkpoints.retain(|saved| saved.position <= position);
         self.synced = self.synced.min(position);
+        self.trail.truncate(position);
     }
 }

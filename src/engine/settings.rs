@@ -47,8 +47,12 @@ pub struct Settings {
     pub qnn: Option<qnn::Options>,
     /// The folder for GPU programs, coarse heads and plans. By default `PUDU_CACHE`, else the user's own cache folder.
     pub cache_folder: Option<PathBuf>,
-    /// A smaller model with the same vocabulary, which guesses tokens ahead. It changes only the speed.
+    /// What guesses tokens ahead: a smaller model with the same vocabulary, Gemma 4's assistant, or Qwen3.5's MTP
+    /// block. By default the model's own block, if it has one. It changes only the speed.
     pub draft_model: Option<PathBuf>,
+    /// Load nothing that drafts, which spares its memory and its share of a prompt's time, and have requests not
+    /// speculate unless they say so.
+    pub no_speculation: bool,
     /// Bytes of the available memory that another model is going to need.
     pub(crate) reserved_memory: u64,
     /// Read all of the head for every token, and keep no coarse copy of it in the cache folder. It changes only the speed.

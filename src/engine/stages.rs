@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::companion::Desk;
 use super::{DecodeOn, Layout, Phase};
 use crate::ErrorKind;
 use crate::backend::cpu::CpuStage;
@@ -16,8 +17,10 @@ use crate::model::Model;
 pub(super) struct Pipeline(pub Vec<(Span, Box<dyn Stage>)>);
 
 impl Pipeline {
+    /// A companion's caches come after the model's layers, in the last stage.
     pub fn stage_of(&mut self, layer: usize) -> &mut dyn Stage {
-        let (_, stage) = self.0.iter_mut().find(|(span, _)| span.layers.contains(&layer)).expect("a stage has it");
+        let (_, stage) =
+            self.0.iter_mut().find(|(span, _)| span.head || span.layers.contains(&layer)).expect("a stage has it");
         &mut **stage
     }
 }
@@ -28,6 +31,7 @@ pub(super) struct Stages {
     pub for_prompts: Option<Pipeline>,
     /// What the user should know, such as a kernel that gave way to its baseline.
     pub notes: Vec<String>,
+    pub desk: Option<Desk>,
 }
 
 impl Stages {
@@ -48,7 +52,12 @@ impl Stages {
             let loaded = qnn.load(&matrices, layout.cache_folder.as_deref(), &mut |done| progress(share * done));
             first.attach(loaded.kind(ErrorKind::Device)?);
         }
-        let mut stages = Stages { main: Pipeline(vec![(span, Box::new(first))]), for_prompts: None, notes: Vec::new() };
+        let mut stages = Stages {
+            main: Pipeline(vec![(span, Box::new(first))]),
+            for_prompts: None,
+            notes: Vec::new(),
+            desk: Desk::new(model, layout)?,
+        };
         if let Some(gpu) = &layout.gpu {
             let span = layout.gpu_span(model, gpu);
             let stage =
@@ -68,7 +77,18 @@ impl Stages {
 
     /// The pipeline that runs `phase`.
     pub fn of(&mut self, phase: Phase) -> &mut Pipeline {
-        self.for_prompts.as_mut().filter(|_| phase == Phase::Prompt).unwrap_or(&mut self.main)
+        self.with_desk(phase).0
+    }
+
+    pub fn with_desk(&mut self, phase: Phase) -> (&mut Pipeline, Option<&mut Desk>) {
+        (self.for_prompts.as_mut().filter(|_| phase == Phase::Prompt).unwrap_or(&mut self.main), self.desk.as_mut())
+    }
+
+    /// The stage that runs the companion in `phase`, and what it works with.
+    pub fn companion(&mut self, phase: Phase) -> Option<(&mut dyn Stage, &mut Desk)> {
+        let (pipeline, desk) = self.with_desk(phase);
+        let (_, stage) = pipeline.0.iter_mut().find(|(span, _)| span.companion)?;
+        Some((&mut **stage, desk?))
     }
 
     pub fn release(&mut self, slot: usize) {

@@ -35,7 +35,7 @@ fn tolerance(family: &str) -> f64 {
     cases.next().unwrap()["tolerance"].as_f64().unwrap()
 }
 
-fn distance(got: &[f32], expected: &[f32]) -> f64 {
+pub fn distance(got: &[f32], expected: &[f32]) -> f64 {
     let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>();
     (squares(&mut got.iter().zip(expected).map(|(a, b)| a - b)) / squares(&mut expected.iter().copied())).sqrt()
 }
@@ -217,7 +217,7 @@ fn a_q8_0_cache_changes_the_logits_within_the_tolerance() {
 }
 
 /// The embeddings of `ids`, as the first layer gets them.
-fn looked_up(model: &Model, ids: &[u32]) -> Vec<f32> {
+pub fn looked_up(model: &Model, ids: &[u32]) -> Vec<f32> {
     let mut values = vec![0.0; ids.len() * model.width];
     for (row, &id) in values.chunks_mut(model.width).zip(ids) {
         model.embedding.tokens.decode_row(id as usize, row);

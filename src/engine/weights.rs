@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::budget::mib;
 use super::{Layout, Settings};
 use crate::error::Classify;
-use crate::gguf::{Gguf, Source};
+use crate::gguf::{Gguf, Source, Watch};
 use crate::model::Model;
 use crate::{ErrorKind, Setting, arch, system};
 
@@ -16,7 +16,9 @@ pub struct Weights {
     pub gguf: Gguf,
     pub model: Arc<Model>,
     /// What the user should know about how the file was opened.
-    pub note: Option<&'static str>,
+    pub notes: Vec<String>,
+    /// Where the model's companion came in a file of its own.
+    pub(crate) companions_file: Option<Gguf>,
 }
 
 impl Weights {
@@ -55,16 +57,51 @@ impl Weights {
         let copies = if settings.gpu_layers.is_some_and(|layers| layers > 0) { 2 } else { 1 };
         let needed = copies * mapped.size() + Layout::on_cpu(&mapped.model, settings)?.memory(&mapped.model);
         if system::available_memory().is_some_and(|available| needed <= available) {
-            let note = Some("the model is on shared storage (FUSE), so it is read into memory");
-            return Ok(Weights { note, ..load(false)? });
+            let note = "the model is on shared storage (FUSE), so it is read into memory";
+            return Ok(Weights { notes: vec![note.into()], ..load(false)? });
         }
         let slow = "the model is on shared storage (FUSE) and too large to read in; it runs faster from another folder";
-        Ok(Weights { note: Some(slow), ..mapped })
+        Ok(Weights { notes: vec![slow.into()], ..mapped })
     }
 
     /// The model that `gguf` holds.
     pub fn of(gguf: Gguf) -> Result<Weights> {
-        Ok(Weights { model: Arc::new(arch::load(&gguf)?), gguf, note: None })
+        Ok(Weights { model: Arc::new(arch::load(&gguf)?), gguf, notes: Vec::new(), companions_file: None })
+    }
+
+    /// Gives the model the companion that `settings` name, or else its own unless they name a draft model. No engine
+    /// may have been made of it yet.
+    pub(crate) fn add_companion(&mut self, settings: &Settings) -> Result<()> {
+        let companion = match &settings.draft_model {
+            Some(path) => {
+                let open = |mmap| Gguf::open(path, mmap).kind(ErrorKind::InvalidModel);
+                let file = open(true).or_else(|fault| if settings.no_mmap { open(false) } else { Err(fault) })?;
+                if !arch::is_companion(&file) {
+                    return Ok(());
+                }
+                let file = if file.is_mapped() && !self.gguf.is_mapped() { open(false)? } else { file };
+                let found = arch::separate_companion(self.companions_file.insert(file), &self.gguf, &self.model);
+                Some(found.with_context(|| path.display().to_string()).kind(ErrorKind::InvalidSettings)?)
+            }
+            // The model is whole without it.
+            None => arch::own_companion(&self.gguf, &self.model).unwrap_or_else(|cause| {
+                self.notes.push(format!("the model's MTP block is not used: {cause:#}"));
+                None
+            }),
+        };
+        if let Some(companion) = companion {
+            Arc::get_mut(&mut self.model).context("the model is in use")?.adopt(companion);
+        }
+        Ok(())
+    }
+
+    /// Notices a change to any of its files.
+    pub(super) fn watch(&self) -> Watch {
+        let mut watch = self.gguf.watch();
+        if let Some(file) = &self.companions_file {
+            watch.extend(file.watch());
+        }
+        watch
     }
 
     /// Bytes of all tensors.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::chooser::Chooser;
-use super::draft::{DraftModel, MOST_GUESSES, Sources, Speculator};
+use super::draft::{MOST_GUESSES, Network, Sources, Speculator};
 use super::logits::log_sum_exp;
 use super::reply::Transcript;
 use super::{Cancel, Completion, Event, Logprob, Request, StopReason, TokenLogprobs};
@@ -80,13 +80,13 @@ impl Generation {
     }
 
     /// Appends as many guesses to the history as are likely to pay, and returns their number.
-    pub(super) fn draft(&mut self, model: Option<&mut DraftModel>) -> Result<usize> {
+    pub(super) fn draft(&mut self, network: Option<&mut Network>, engine: &mut Engine, slot: usize) -> Result<usize> {
         let generated = self.completion.generated_tokens;
         let Some(speculator) = self.speculator.as_mut().filter(|_| generated > PLAIN_PASSES) else { return Ok(0) };
         let wanted = self.max_tokens.map_or(usize::MAX, |most| most - generated);
         let most = (wanted.min(self.bounds.batch) - 1).min(self.bounds.context - self.history.len());
-        let sources = Sources { history: self.history.ids(), model, sampler: self.chooser.sampler.as_mut() };
-        speculator.draft(sources, most, &mut self.draft)?;
+        let sources = Sources { history: &mut self.history, engine, slot, sampler: self.chooser.sampler.as_mut() };
+        speculator.draft(network, sources, most, &mut self.draft)?;
         // A draft model's head may be padded further.
         self.draft.truncate(self.draft.iter().take_while(|&&id| (id as usize) < self.bounds.vocab).count());
         for &id in &self.draft {

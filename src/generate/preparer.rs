@@ -33,6 +33,7 @@ pub struct Preparer {
     watch: Watch,
     /// Whether it pays to know where a conversation's next prompt will part from this one.
     looks_ahead: bool,
+    speculates: bool,
 }
 
 impl Preparer {
@@ -61,6 +62,7 @@ impl Preparer {
             bounds,
             watch: gguf.watch(),
             looks_ahead: !settings.single_prompt && (engine.is_volatile() || engine.slots() > 1),
+            speculates: !settings.no_speculation,
         })
     }
 
@@ -118,7 +120,7 @@ impl Preparer {
             parallel_tool_calls: true,
             template_variables: serde_json::Map::new(),
             continue_last: false,
-            speculate: true,
+            speculate: self.speculates,
             last_turn: false,
             prompt_cache: None,
             cancel: Cancel::default(),

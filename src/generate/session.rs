@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 
-use super::draft::DraftModel;
+use super::draft::Network;
 use super::growth::Growth;
 use super::scheduler::{Pace, Scheduler};
 use super::{Completion, Event, Generation, Preparer, Prompt, Request, Ticket};
@@ -41,14 +41,12 @@ impl Session {
     ) -> Result<Session, Error> {
         let source = source.into();
         let mut shown = 0f32;
-        let weights = Weights::open(&source, settings, &mut |done| {
+        let mut weights = Weights::open(&source, settings, &mut |done| {
             shown = done;
             progress(done);
         })?;
-        let draft_model = settings.draft_model.as_ref().map(|path| DraftModel::load(path, &weights, settings));
-        let draft_model = draft_model.transpose().context("the draft model")?;
-        let settings =
-            &Settings { reserved_memory: draft_model.as_ref().map_or(0, |model| model.memory), ..settings.clone() };
+        let network = Network::load(&mut weights, settings).context("the draft model")?;
+        let settings = &Settings { reserved_memory: network.as_ref().map_or(0, Network::memory), ..settings.clone() };
         let read = shown;
         let mut prepare = |done: f32| {
             // A plan that fails half-way starts again on the CPU.
@@ -67,7 +65,7 @@ impl Session {
         let preparer = tokenizer.and_then(|tokenizer| Preparer::new(&weights.gguf, tokenizer, &engine, settings));
         let preparer = preparer.with_context(|| source.name()).kind(ErrorKind::InvalidModel)?;
         let mut scheduler = Scheduler::new(engine.slots());
-        scheduler.draft_model = draft_model;
+        scheduler.network = network;
         scheduler.pace = settings.longest_pass.map(Pace::new);
         let growth = Growth::new(&weights, settings, &engine);
         Ok(Session { scheduler, growth, weights, engine, preparer, running_alone: false })
@@ -167,8 +165,8 @@ impl Session {
     pub fn release(&mut self) {
         self.scheduler.suspend_all();
         self.engine.release();
-        if let Some(model) = &mut self.scheduler.draft_model {
-            model.release();
+        if let Some(network) = &mut self.scheduler.network {
+            network.release();
         }
     }
 

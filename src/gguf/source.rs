@@ -117,6 +117,11 @@ pub(super) struct Opened {
 pub struct Watch(pub(super) Vec<Arc<Opened>>);
 
 impl Watch {
+    /// Watches the files of `other` too.
+    pub(crate) fn extend(&mut self, other: Watch) {
+        self.0.extend(other.0);
+    }
+
     /// Fails if one has been written to. A file that was renamed, removed or replaced by another is still whole.
     pub fn check(&self) -> Result<()> {
         for opened in &self.0 {

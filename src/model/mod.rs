@@ -1,9 +1,11 @@
 //! A model as plain data. Back ends run this description and never see a family's name.
 
+mod companion;
 mod matrix;
 mod mixer;
 mod validate;
 
+pub use companion::{Clusters, Companion};
 pub use matrix::{Linear, Matrix};
 pub use mixer::{Attention, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv};
 pub use validate::{MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE};
@@ -20,6 +22,8 @@ pub struct Model {
     pub final_norm: Norm,
     /// An encoder has none: its output is the normed hidden state.
     pub head: Option<Head>,
+    /// Only guesses, and changes none of the model's outputs.
+    pub companion: Option<Box<Companion>>,
 }
 
 /// `x = tokens[id] * scale + positions[position]`.

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{
-    Attention, DeltaNet, FeedForward, KeyValueSource, Layer, Linear, Matrix, Mixer, Model, Norm, Rope, ShortConv,
+    Attention, Companion, DeltaNet, FeedForward, KeyValueSource, Layer, Linear, Matrix, Mixer, Model, Norm, Rope,
+    ShortConv,
 };
 
 /// The most rows or columns of a matrix, and the longest window or context.
@@ -14,12 +15,18 @@ const MAX_TAPS: usize = 64;
 
 impl Model {
     pub fn validate(&self) -> Result<()> {
+        self.check(None)
+    }
+
+    /// A companion's layers share the caches of its `target`.
+    fn check(&self, target: Option<&Model>) -> Result<()> {
         within("the number of layers", self.layers.len(), MAX_LAYERS)?;
         within("the context length", self.trained_context, MAX_SIZE)?;
         self.check_embedding().context("the embedding")?;
         self.ropes.iter().try_for_each(check_rope).context("RoPE")?;
         for (index, layer) in self.layers.iter().enumerate() {
-            self.check_layer(index, layer).with_context(|| format!("layer {index}"))?;
+            self.check_layer(target.map_or(&self.layers[..index], |target| &target.layers), layer)
+                .with_context(|| format!("layer {index}"))?;
         }
         self.check_head().context("the output head")
     }
@@ -48,14 +55,14 @@ impl Model {
         head.soft_cap.map_or(Ok(()), |cap| positive("the logit cap", cap))
     }
 
-    fn check_layer(&self, index: usize, layer: &Layer) -> Result<()> {
+    fn check_layer(&self, earlier: &[Layer], layer: &Layer) -> Result<()> {
         let width = self.width;
         norms([&layer.mixer_norm, &layer.ffn_norm], width)?;
         norms(layer.mixer_post_norm.iter().chain(&layer.ffn_post_norm), width)?;
         positive("the residual scale", layer.residual_scale)?;
         ensure!(layer.output_scale.is_finite(), "the output scale is not finite");
         match &layer.mixer {
-            Mixer::Attention(attention) => self.check_attention(index, attention)?,
+            Mixer::Attention(attention) => self.check_attention(earlier, attention)?,
             Mixer::ShortConv(conv) => check_short_conv(conv, width)?,
             Mixer::DeltaNet(net) => check_delta_net(net, width)?,
         }
@@ -71,7 +78,7 @@ impl Model {
         }
     }
 
-    fn check_attention(&self, index: usize, attention: &Attention) -> Result<()> {
+    fn check_attention(&self, earlier: &[Layer], attention: &Attention) -> Result<()> {
         let &Attention { heads, kv_heads, head_size, window, .. } = attention;
         check_heads(heads, kv_heads, head_size)?;
         let query_rows = heads * head_size * if attention.gated { 2 } else { 1 };
@@ -92,7 +99,7 @@ impl Model {
             }
             &KeyValueSource::Shared(layer) => {
                 let Some(Mixer::Attention(owner @ Attention { source: KeyValueSource::Own(_), .. })) =
-                    self.layers[..index].get(layer).map(|layer| &layer.mixer)
+                    earlier.get(layer).map(|layer| &layer.mixer)
                 else {
                     bail!("it shares the cache of layer {layer}, which is not an earlier layer with a cache");
                 };
@@ -101,6 +108,34 @@ impl Model {
                 Ok(())
             }
         }
+    }
+}
+
+impl Companion {
+    pub fn validate(&self, target: &Model) -> Result<()> {
+        let Model { width, ref layers, .. } = self.model;
+        self.model.check(Some(target))?;
+        let borrows = |layer: &Layer| layer.mixer.shared_cache().is_some();
+        let is_alike = |layer: &Layer| matches!(layer.mixer, Mixer::Attention(_)) && borrows(layer) != self.has_cache();
+        ensure!(layers.iter().all(is_alike), "its layers must all have a cache, or all share one");
+        ensure!(self.model.vocab() == target.vocab(), "its vocabulary has another size");
+        matrix("its token table", &self.tokens, target.vocab(), target.width)?;
+        norms(self.token_norm.iter().chain(&self.hidden_norm), target.width)?;
+        // Its hidden state takes the place of its input.
+        within("its width", width, 2 * target.width)?;
+        linear("its input", &self.input, width, 2 * target.width)?;
+        match &self.output {
+            Some(output) => linear("its output", output, target.width, width)?,
+            None => ensure!(width == target.width, "it has another width, and no projection back"),
+        }
+        let Some(clusters) = &self.clusters else { return Ok(()) };
+        let count = clusters.centroids.weight.rows();
+        linear("the centroids", &clusters.centroids, count, width)?;
+        linear("its head", &clusters.head, target.vocab(), width)?;
+        within("the number of chosen centroids", clusters.chosen, count)?;
+        ensure!(clusters.tokens.len().is_multiple_of(count), "its tokens do not divide evenly among {count} centroids");
+        ensure!(clusters.tokens.iter().all(|&id| (id as usize) < target.vocab()), "a centroid has an unknown token");
+        Ok(())
     }
 }
 

@@ -31,7 +31,9 @@ data class ModelDescriptor @JvmOverloads constructor(val fd: Int, val offset: Lo
  * @property sequences How many answers can run at once. Further ones wait.
  * @property batch The most prompt tokens in one pass. A cancellation waits for the pass.
  * @property chatTemplate Jinja source that replaces the model's own.
- * @property draftModelPath A smaller model with the same vocabulary, which guesses ahead. It changes only the speed.
+ * @property draftModelPath What guesses ahead: a smaller model with the same vocabulary, Gemma 4's assistant or an MTP
+ *   block. It changes only the speed.
+ * @property speculate Without it nothing guesses ahead, and a model's own MTP block is not loaded.
  */
 data class EngineConfig @JvmOverloads constructor(
     val modelPath: String? = null,
@@ -43,6 +45,7 @@ data class EngineConfig @JvmOverloads constructor(
     val batch: Int? = null,
     val chatTemplate: String? = null,
     val draftModelPath: String? = null,
+    val speculate: Boolean = true,
 ) {
     init {
         require((modelPath == null) != (modelDescriptor == null)) { "give either modelPath or modelDescriptor" }
@@ -58,6 +61,7 @@ data class EngineConfig @JvmOverloads constructor(
         "batch" to batch,
         "chat_template" to chatTemplate,
         "draft_model" to draftModelPath,
+        "no_speculation" to true.takeUnless { speculate },
     )
 
     /** Android points `java.io.tmpdir` at the app's own cache. Elsewhere that folder is shared with other users. */

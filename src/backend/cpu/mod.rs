@@ -5,6 +5,7 @@ mod attention;
 mod buffer;
 mod cache;
 mod check;
+mod companion;
 mod head;
 mod kernel;
 mod offload;
@@ -18,6 +19,7 @@ mod workload;
 mod workspace;
 
 pub use check::check;
+pub use companion::Ends;
 pub use head::coarse_head_bytes;
 pub use kernel::Isa;
 pub use stage::{CpuStage, memory_needed};

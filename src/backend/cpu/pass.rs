@@ -36,6 +36,8 @@ impl<'a> Tokens<'a> {
 pub struct Pass {
     pub workspace: Workspace,
     pub slots: Slots,
+    /// What `slots` calls the first layer of the model at work: a companion's count on from its target's.
+    pub first_index: usize,
     /// For each of the model's layers, its convolution's weights as `[tap][channel]`.
     pub taps: Vec<Vec<f32>>,
     pub angles: Vec<Angles>,
@@ -123,7 +125,8 @@ impl Pass {
                 Mixer::Attention(attention) => {
                     let step =
                         Step { attention, angles: attention.rope.map(|rope| &self.angles[rope]), segment: &segment };
-                    let mut cache = self.slots.cache(segment.slot, layer.mixer.shared_cache().unwrap_or(index));
+                    let owner = layer.mixer.shared_cache().unwrap_or(self.first_index + index);
+                    let mut cache = self.slots.cache(segment.slot, owner);
                     if let KeyValueSource::Own(own) = &attention.source {
                         step.remember(workspace, own, result(1), result(2), &mut cache);
                     }

@@ -31,8 +31,7 @@ pub struct Kept<'a> {
 
 impl Slots {
     pub fn new(model: &Model, span: &Span) -> Slots {
-        let shapes = model.layers[span.layers.clone()].iter().map(|layer| StateShape::of(&layer.mixer, span));
-        Slots { first_layer: span.layers.start, shapes: shapes.collect(), buffers: Vec::new(), saved: Vec::new() }
+        Slots { first_layer: span.layers.start, shapes: span.shapes(model), buffers: Vec::new(), saved: Vec::new() }
     }
 
     /// Reserves a slot's addresses, unless it has them.

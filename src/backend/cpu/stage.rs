@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::attention::Angles;
 use super::buffer::Buffer;
-use super::head::Finisher;
+use super::head::{Finisher, coarse_head_bytes};
 use super::kernel::Isa;
 use super::pass::{Pass, Tokens};
 use super::recurrent;
@@ -16,7 +16,7 @@ use super::slots::Slots;
 use super::topology::{Threads, Topology};
 use super::workspace::{Sizes, Workspace};
 use crate::backend::{Accelerator, Batch, Best, FEW_ROWS, Span, Stage, StateShape};
-use crate::model::Model;
+use crate::model::{Companion, Model};
 
 pub struct CpuStage {
     model: Arc<Model>,
@@ -24,6 +24,10 @@ pub struct CpuStage {
     threads: Threads,
     pass: Pass,
     finisher: Finisher,
+    /// For a companion with a whole head of its own.
+    companions_finisher: Option<Finisher>,
+    /// Whether the last logits were the companion's.
+    has_guessed: bool,
 }
 
 impl CpuStage {
@@ -33,13 +37,17 @@ impl CpuStage {
         let pass = Pass {
             workspace: Workspace::new(isa.kernels(), &sizes, threads.prefill.max(threads.decode).max(1), &topology)?,
             slots: Slots::new(&model, &span),
+            first_index: 0,
             taps: model.layers.iter().map(|layer| recurrent::by_tap(&layer.mixer)).collect(),
-            angles: if span.layers.is_empty() { Vec::new() } else { Angles::all(&model, &span)? },
+            angles: if span.layers.is_empty() && !span.companion { Vec::new() } else { Angles::all(&model, &span)? },
             projected: Buffer::new(span.batch * sizes.projected)?,
             convolved: Buffer::new(span.batch * sizes.projected)?,
             mixed: Buffer::new(span.batch * sizes.columns)?,
         };
-        Ok(CpuStage { finisher: Finisher::new(&model)?, model, span, threads, pass })
+        let finisher = Finisher::new(&model)?;
+        let companions_finisher =
+            span.companion(&model).and_then(Companion::with_own_head).map(Finisher::new).transpose()?;
+        Ok(CpuStage { model, span, threads, pass, finisher, companions_finisher, has_guessed: false })
     }
 
     /// Leaves the prompt's products to `accelerator`, for the matrices that it takes.
@@ -49,7 +57,19 @@ impl CpuStage {
 
     /// Lets decoding read a coarse copy of the head, which is kept in `cache` or else in the usual cache folder.
     pub fn prune_head(&mut self, cache: Option<PathBuf>) -> Result<()> {
-        self.finisher.prune(&self.model, cache)
+        let companion = self.model.companion.as_ref().map(|companion| &companion.model);
+        let companion = companion.filter(|model| coarse_head_bytes(model).is_some());
+        if let Some((finisher, model)) = self.companions_finisher.as_mut().zip(companion) {
+            finisher.prune(model, cache.clone())?;
+        }
+        if coarse_head_bytes(&self.model).is_some() { self.finisher.prune(&self.model, cache) } else { Ok(()) }
+    }
+
+    /// The model or its companion, and what works out its logits.
+    fn head(&mut self) -> (&Model, &mut Finisher, &mut Workspace) {
+        let companion = self.model.companion.as_ref().filter(|_| self.has_guessed);
+        let finisher = self.companions_finisher.as_mut().filter(|_| self.has_guessed).unwrap_or(&mut self.finisher);
+        (companion.map_or(&self.model, |companion| &companion.model), finisher, &mut self.pass.workspace)
     }
 
     fn opened(&mut self, slot: usize) -> Result<&mut Slots> {
@@ -73,47 +93,62 @@ impl Stage for CpuStage {
         for segment in batch.segments {
             ensure!(segment.end() <= self.span.context, "the context of {} tokens is full", self.span.context);
             let slots = self.opened(segment.slot)?;
-            if segment.position == 0 {
+            if segment.position == 0 && !batch.for_companion {
                 slots.start_anew(segment.slot);
             }
         }
         let _pinned = self.pass.workspace.team.pin();
-        let model = &*self.model;
+        let companion = self.span.companion(&self.model).filter(|_| batch.for_companion);
+        let model = companion.map_or(&*self.model, |companion| &companion.model);
         let pass = &mut self.pass;
         pass.workspace.team.use_threads(if count <= FEW_ROWS { self.threads.decode } else { self.threads.prefill });
         pass.workspace.offload.wanted = batch.is_prompt;
-        if self.span.embeds {
+        pass.first_index = companion.map_or(0, |_| self.model.layers.len());
+        if let Some(Companion { input, .. }) = companion {
+            pass.workspace.load(batch.hidden, None, &[input]);
+            batch.hidden = pass.workspace.project(&[input], std::mem::take(&mut batch.hidden));
+        } else if self.span.embeds {
             pass.embed(model, batch);
         }
         for angles in &mut pass.angles {
             angles.fill(&mut pass.workspace, batch.rows);
         }
 
+        let finished = batch.finished(model.width);
         let mut tokens =
             Tokens { segments: batch.segments, rows: 0..count, hidden: batch.hidden, per_layer: batch.per_layer };
-        let layers = self.span.layers.clone();
+        let layers = companion.map_or(self.span.layers.clone(), |_| 0..model.layers.len());
         let last_stateful = model.last_stateful_layer();
         for index in layers.start..layers.end.min(last_stateful) {
             pass.layer(model, index, &mut tokens);
         }
-        let (silent, mut wanted) = tokens.split(model, count - batch.outputs);
+        let (silent, mut wanted) = tokens.split(model, count - finished);
         if layers.contains(&last_stateful) && !silent.rows.is_empty() {
             pass.mix(model, last_stateful, &silent, false);
         }
-        if batch.outputs > 0 {
+        if finished > 0 {
             for index in layers.start.max(last_stateful)..layers.end {
                 pass.layer(model, index, &mut wanted);
             }
-            if self.span.head {
-                self.finisher.finish(&mut pass.workspace, model, batch)?;
-            }
         }
-        pass.workspace.offload.outcome()
+        let gives_outputs = self.span.head || batch.for_companion;
+        if gives_outputs && !batch.normed.is_empty() {
+            let kernels = pass.workspace.kernels;
+            batch.normed.copy_from_slice(&batch.hidden[batch.hidden.len() - batch.normed.len()..]);
+            pass.workspace.each_row(batch.normed, model.width, |_, row, _| kernels.normalise(&model.final_norm, row));
+        }
+        if gives_outputs && batch.outputs > 0 {
+            self.has_guessed = batch.for_companion;
+            let (model, finisher, workspace) = self.head();
+            finisher.finish(workspace, model, batch)?;
+        }
+        self.pass.workspace.offload.outcome()
     }
 
     fn sharpen(&mut self, row: usize, best: Best, logits: &mut [f32]) {
         let _pinned = self.pass.workspace.team.pin();
-        self.finisher.sharpen(&mut self.pass.workspace, &self.model, row, best, logits);
+        let (model, finisher, workspace) = self.head();
+        finisher.sharpen(workspace, model, row, best, logits);
     }
 
     fn await_coarse_head(&mut self) -> bool {

@@ -9,7 +9,7 @@ use super::team::{Grid, Team};
 use super::topology::Topology;
 use super::{buffer::Buffer, cache::padded};
 use crate::backend::{Accelerator, Span};
-use crate::model::{Linear, Mixer, Model, Norm};
+use crate::model::{Companion, Linear, Mixer, Model, Norm};
 
 /// The widest rows that a stage's buffers must hold.
 pub struct Sizes {
@@ -25,6 +25,20 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn of(model: &Model, span: &Span) -> Sizes {
+        let own = Sizes::without_companion(model, span);
+        let Some(Companion { model, input, .. }) = span.companion(model) else { return own };
+        let other =
+            Sizes::without_companion(model, &Span { layers: 0..model.layers.len(), head: true, ..span.clone() });
+        Sizes {
+            batch: span.batch,
+            columns: own.columns.max(other.columns).max(input.weight.columns()),
+            projected: own.projected.max(other.projected),
+            rows: own.rows.max(other.rows),
+            row_bytes: own.row_bytes.max(other.row_bytes).max(input.weight.row_bytes()),
+        }
+    }
+
+    fn without_companion(model: &Model, span: &Span) -> Sizes {
         let layers = &model.layers[span.layers.clone()];
         let mut linears: Vec<_> = layers.iter().flat_map(|layer| layer.linears()).collect();
         linears.extend(model.head.iter().filter(|_| span.head).map(|head| &head.output));

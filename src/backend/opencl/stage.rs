@@ -10,7 +10,7 @@ use super::context::Context;
 use super::device::Device;
 use super::ops::Pass;
 use super::ops::state::State;
-use super::plan::{HeadSteps, Plan};
+use super::plan::{Course, HeadSteps, Plan};
 use crate::backend::{Batch, JOURNAL, Output, Row, Segment, Span, Stage, StateShape};
 use crate::error::{Classify, ErrorKind};
 use crate::model::Model;
@@ -44,13 +44,11 @@ impl GpuStage {
         uploaded
             .with_context(|| format!("cannot upload the weights to {}", device.describe()))
             .kind(ErrorKind::Device)?;
-        let shapes =
-            model.layers[span.layers.clone()].iter().map(|layer| StateShape::of(&layer.mixer, &span)).collect();
         Ok(GpuStage {
             plan,
             first_layer: span.layers.start,
             batch: span.batch,
-            shapes,
+            shapes: span.shapes(model),
             slots: Vec::new(),
             context: device.context.clone(),
         })
@@ -74,7 +72,7 @@ impl GpuStage {
 
     /// Takes the recurrent layers through some rows of their journals.
     fn replay(&mut self, segment: Segment) -> Result<()> {
-        let Plan { table, steps, replays, .. } = &mut self.plan;
+        let Plan { table, model: Course { steps, .. }, replays, .. } = &mut self.plan;
         let pass = Pass { rows: segment.rows.clone(), segments: std::slice::from_ref(&segment), slots: &self.slots };
         Transfers::run(&self.context, |transfers| {
             table.write(transfers, pass.segments, &[Row { token: None, rotary: [0; 3] }; JOURNAL])?;
@@ -91,10 +89,13 @@ impl GpuStage {
                 states.iter_mut().try_for_each(|state| state.reserve(context, segment.end()).map(drop))
             })?;
         }
-        let Plan { hidden, per_layer, table, steps, outputs_from, norm, normed, head, .. } = &mut self.plan;
+        let Plan { table, model, companion, .. } = &mut self.plan;
+        let course = companion.as_mut().filter(|_| batch.for_companion).unwrap_or(model);
+        let Course { hidden, per_layer, steps, outputs_from, norm, normed, head } = course;
         let count = batch.rows.len();
         let all = Pass { rows: 0..count, segments: batch.segments, slots: &self.slots };
         let outputs = Pass { rows: count - batch.outputs..count, ..all };
+        let finished = Pass { rows: count - batch.finished(normed.width)..count, ..all };
         Transfers::run(&self.context, |transfers| {
             table.write(transfers, batch.segments, batch.rows)?;
             transfers.write_rows(hidden, &batch.hidden[..count * hidden.width])?;
@@ -103,10 +104,16 @@ impl GpuStage {
             }
             let (remembering, rest) = steps.split_at_mut(*outputs_from);
             remembering.iter_mut().try_for_each(|step| step(&all))?;
+            if !finished.rows.is_empty() {
+                rest.iter_mut().try_for_each(|step| step(&finished))?;
+            }
+            if !batch.normed.is_empty() {
+                norm(&Pass::of(count - batch.normed.len() / normed.width..count))?;
+                transfers.read_rows(normed, batch.normed)?;
+            }
             if outputs.rows.is_empty() {
                 return Ok(());
             }
-            rest.iter_mut().try_for_each(|step| step(&outputs))?;
             match &mut batch.result {
                 Output::Logits(logits) => head.as_mut().context(NO_HEAD)?.logits(transfers, outputs.rows, logits),
                 Output::Greedy(ids) => head.as_mut().context(NO_HEAD)?.greedy(transfers, outputs.rows, ids),

@@ -51,7 +51,7 @@ pub struct Answer {
     /// Keep the evaluated prompt in this file for the next run
     #[arg(long, value_name = "FILE")]
     prompt_cache: Option<PathBuf>,
-    /// [-md] A smaller model with the same vocabulary, to guess tokens ahead
+    /// [-md] To guess tokens ahead: a smaller model with the same vocabulary, an assistant or an MTP block
     #[arg(long, alias = "md", value_name = "FILE")]
     model_draft: Option<PathBuf>,
     /// Do not guess tokens ahead
@@ -155,7 +155,8 @@ impl Answer {
 impl Recipe<'_> {
     pub fn load(&self, path: &Path, settings: &Settings) -> Result<Session> {
         let mut settings = settings.clone();
-        settings.draft_model = self.flags.model_draft.clone().filter(|_| !self.flags.no_speculate);
+        settings.draft_model = self.flags.model_draft.clone();
+        settings.no_speculation = self.flags.no_speculate;
         let mut session = Session::load(path, &settings)?;
         if let Some(source) = &self.template {
             let name = self.flags.chat_template_file.as_deref().unwrap_or("--chat-template".as_ref());
@@ -169,7 +170,6 @@ impl Recipe<'_> {
         request.ignore_end = self.flags.ignore_eos;
         request.constraint = self.constraint.clone();
         self.flags.thinking.apply(&mut request);
-        request.speculate = !self.flags.no_speculate;
         request.prompt_cache = self.prompt_cache.clone();
         self.flags.choices.apply(&mut request);
         request

@@ -3,20 +3,23 @@
 //! A [`Drafter`] makes guesses and knows their odds. The gate in this file knows what a larger pass costs, and takes
 //! as many guesses as promise the most tokens a second. Costs are in passes over one token.
 
+mod account;
 mod lookup;
 mod model;
+mod network;
 #[cfg(test)]
 mod tests;
 
-pub use model::DraftModel;
+pub use network::Network;
 
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::sampler::Sampler;
+use crate::engine::{Engine, Inputs};
+use account::Account;
 use lookup::Lookup;
-use model::Account;
 
 pub const MOST_GUESSES: usize = 7;
 /// Until it is measured, what one more token adds to a pass.
@@ -50,8 +53,10 @@ pub struct Speculator {
 
 /// What a draft is made from.
 pub struct Sources<'a> {
-    pub history: &'a [u32],
-    pub model: Option<&'a mut DraftModel>,
+    pub history: &'a mut Inputs,
+    /// The target's, and the slot that holds all of the history but its last token.
+    pub engine: &'a mut Engine,
+    pub slot: usize,
     /// The answer's own, unless it takes the likeliest token.
     pub sampler: Option<&'a mut Sampler>,
 }
@@ -69,17 +74,30 @@ impl Speculator {
     }
 
     /// Puts up to `most` guesses in the empty `draft`. The lookup comes first, since it is free.
-    pub fn draft(&mut self, sources: Sources, most: usize, draft: &mut Vec<u32>) -> Result<()> {
-        let Sources { history, model, sampler } = sources;
-        let gate = Gate { costs: std::array::from_fn(|drafted| self.cost(drafted)), margin: 1.1 };
-        gate.fill(&mut self.lookup.drafter(history), most, draft)?;
-        let Some(model) = model.filter(|_| draft.is_empty()) else { return Ok(()) };
-        let account = self.account.get_or_insert_with(|| Account::new(model));
-        if let Some(mut drafter) = account.drafter(model, history, sampler, self.single) {
+    pub fn draft(
+        &mut self,
+        network: Option<&mut Network>,
+        sources: Sources,
+        most: usize,
+        draft: &mut Vec<u32>,
+    ) -> Result<()> {
+        self.look_up(sources.history.ids(), most, draft)?;
+        let Some(network) = network.filter(|_| draft.is_empty()) else { return Ok(()) };
+        let gate = self.gate();
+        let account = self.account.get_or_insert_with(|| Account::new(network));
+        if let Some(mut drafter) = account.drafter(network, sources, self.single) {
             gate.fill(&mut drafter, most, draft)?;
             drafter.settle(draft.len(), gate.costs[draft.len()] - 1.0);
         }
         Ok(())
+    }
+
+    fn look_up(&self, history: &[u32], most: usize, draft: &mut Vec<u32>) -> Result<()> {
+        self.gate().fill(&mut self.lookup.drafter(history), most, draft)
+    }
+
+    fn gate(&self) -> Gate {
+        Gate { costs: std::array::from_fn(|drafted| self.cost(drafted)), margin: 1.1 }
     }
 
     /// Learns from the token that `history` has just gained.

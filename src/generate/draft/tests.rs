@@ -5,7 +5,7 @@ use crate::engine::EMBEDDED;
 
 fn guesses(speculator: &mut Speculator, history: &[u32], most: usize) -> Vec<u32> {
     let mut draft = Vec::new();
-    speculator.draft(Sources { history, model: None, sampler: None }, most, &mut draft).unwrap();
+    speculator.look_up(history, most, &mut draft).unwrap();
     draft
 }
 

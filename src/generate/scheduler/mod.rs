@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Instant;
 
-use super::draft::DraftModel;
+use super::draft::Network;
 use super::{Event, Generation, StopReason, Ticket};
 use crate::backend::FEW_ROWS;
 use crate::engine::{Engine, Phase, Piece, Want};
@@ -31,7 +31,7 @@ pub struct Scheduler {
     running: Vec<Running>,
     /// For each slot.
     tenancies: Vec<Tenancy>,
-    pub draft_model: Option<DraftModel>,
+    pub network: Option<Network>,
     pub pace: Option<Pace>,
     /// Stays set if a callback panics, which leaves the answers somewhere inside a step.
     in_step: bool,
@@ -119,7 +119,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: Vec::with_capacity(slots),
             tenancies,
-            draft_model: None,
+            network: None,
             pace: None,
             in_step: false,
         }
@@ -226,7 +226,7 @@ impl Scheduler {
             }
             // Beside other answers the pass is full enough, and its time would tell nothing of a draft's cost.
             let drafted = match alone && phase == Phase::Decode && running.lacks(engine) == 1 {
-                true => running.generation.draft(self.draft_model.as_mut()),
+                true => running.generation.draft(self.network.as_mut(), engine, running.slot),
                 false => Ok(0),
             };
             match drafted.and_then(|drafted| running.plan(engine, most, room, drafted)) {

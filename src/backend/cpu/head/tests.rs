@@ -35,7 +35,15 @@ struct Rig {
 
 impl Rig {
     fn new(model: Model, cache: &Path) -> Rig {
-        let span = Span { embeds: true, layers: 0..0, head: true, context: 8, batch: 8, cache: Default::default() };
+        let span = Span {
+            embeds: true,
+            layers: 0..0,
+            head: true,
+            companion: false,
+            context: 8,
+            batch: 8,
+            cache: Default::default(),
+        };
         let workspace =
             Workspace::new(Isa::best().kernels(), &Sizes::of(&model, &span), 2, &Topology::detect()).unwrap();
         let mut finisher = Finisher::new(&model).unwrap();
@@ -53,8 +61,10 @@ impl Rig {
             per_layer: &mut [],
             outputs: rows.len(),
             result,
+            normed: &mut [],
             needs_only_best,
             is_prompt: false,
+            for_companion: false,
         };
         self.finisher.finish(&mut self.workspace, &self.model, &mut batch).unwrap();
     }

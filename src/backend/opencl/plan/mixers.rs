@@ -8,7 +8,7 @@ use crate::backend::opencl::ops::attention::{Heads, Programs};
 use crate::backend::opencl::ops::recurrent::{self, Recurrence};
 use crate::backend::opencl::ops::state::State;
 use crate::backend::opencl::recipes;
-use crate::backend::{FEW_ROWS, StateShape};
+use crate::backend::{CacheShape, FEW_ROWS, StateShape};
 use crate::error::Setting;
 use crate::model::{Attention, DeltaNet, Mixer};
 
@@ -16,6 +16,7 @@ impl Builder<'_> {
     pub(super) fn mixer(&mut self, index: usize, input: Input) -> Result<Rows> {
         let mixer = &self.model.layers[index].mixer;
         let projected = self.project(&mixer.inputs(), input)?;
+        let index = self.first_index + index;
         let recurrence = Recurrence { table: self.table, layer: index - self.span.layers.start };
         let first = self.steps.len();
         let mixed = match mixer {
@@ -33,11 +34,11 @@ impl Builder<'_> {
 
     /// `owner` is the layer whose cache it reads.
     fn attention(&mut self, owner: usize, attention: &Attention, qkv: &Rows) -> Result<Rows> {
-        let shape = StateShape::of(&self.model.layers[owner].mixer, self.span);
-        let (Some(cache), StateShape::Attention(held)) = (owner.checked_sub(self.span.layers.start), shape) else {
+        let held = CacheShape::of(attention, self.span);
+        let Some(cache) = owner.checked_sub(self.span.layers.start) else {
             bail!("a layer is parted from the cache of layer {owner}")
         };
-        let [keys, values] = State::sizes(shape, held.capacity);
+        let [keys, values] = State::sizes(StateShape::Attention(held), held.capacity);
         Buffer::check_size(&self.device.context, keys.max(values))
             .map_err(|error| error.see(&[Setting::Context]))
             .context("a layer's cache does not fit")?;

@@ -1,5 +1,6 @@
 //! Turns a model's layers into steps, with their weights uploaded and their kernels bound.
 
+mod companion;
 mod mixers;
 mod products;
 
@@ -17,18 +18,27 @@ use super::ops::table::Table;
 use super::ops::{self, Step};
 use super::program::{Operation, Program};
 use super::tuning::FusedTile;
+use super::weights::Part;
 use super::{recipes, weights};
 use crate::backend::Span;
-use crate::model::{Activation, FeedForward, Head, Model, Norm};
+use crate::model::{Activation, Companion, FeedForward, Head, Model, Norm};
 
 /// The head works through a batch in pieces whose logits take at most this much.
 const LOGITS_BYTES: usize = 16 << 20;
 
 pub struct Plan {
-    /// Where the hidden state comes in.
+    pub table: Table,
+    pub model: Course,
+    pub companion: Option<Course>,
+    pub replays: Vec<Replay>,
+    pub notes: Vec<String>,
+}
+
+/// The way of some rows through a model, or through its companion.
+pub struct Course {
+    /// Where `Batch::hidden` comes in.
     pub hidden: Rows,
     pub per_layer: Option<Rows>,
-    pub table: Table,
     pub steps: Vec<Step>,
     /// The steps from this one on only feed outputs.
     pub outputs_from: usize,
@@ -36,8 +46,6 @@ pub struct Plan {
     pub norm: Step,
     pub normed: Rows,
     pub head: Option<HeadSteps>,
-    pub replays: Vec<Replay>,
-    pub notes: Vec<String>,
 }
 
 /// The steps that take a recurrent layer of the stage through the rows in `projected`.
@@ -68,7 +76,8 @@ impl Plan {
             model,
             span,
             table: &table,
-            first_hidden: &hidden,
+            first_index: 0,
+            first_hidden: hidden.clone(),
             hidden: hidden.clone(),
             moved: false,
             pending: None,
@@ -84,11 +93,11 @@ impl Plan {
             builder.layer(index, per_layer.as_ref())?;
             progress((done + 1) as f32 / (span.layers.len() + 1) as f32);
         }
-        let (norm, normed) = builder.final_norm()?;
-        let head = model.head.as_ref().map(|head| builder.head(head)).transpose()?;
-        let Builder { steps, outputs_from, replays, notes, .. } = builder;
-        let outputs_from = outputs_from.min(steps.len());
-        Ok(Plan { hidden, per_layer, table, steps, outputs_from, norm, normed, head, replays, notes })
+        let head = builder.upload_head()?;
+        let course = builder.course(hidden, per_layer, &head)?;
+        let companion = span.companion(model).map(|companion| builder.companion(companion, &head)).transpose()?;
+        let Builder { replays, notes, .. } = builder;
+        Ok(Plan { table, model: course, companion, replays, notes })
     }
 }
 
@@ -96,12 +105,14 @@ impl Plan {
 pub fn memory_needed(model: &Model, span: &Span) -> u64 {
     let layers = &model.layers[span.layers.clone()];
     let linears = layers.iter().flat_map(|layer| layer.linears()).chain(model.head.as_ref().map(|head| &head.output));
+    let linears = linears.chain(span.companion(model).into_iter().flat_map(Companion::linears));
     let weights = linears.map(|linear| weights::device_bytes(&linear.weight));
     // Layers share their scratch, which is about a row for each projection.
     let widest = layers.iter().map(|layer| layer.linears().iter().map(|linear| linear.weight.rows()).sum()).max();
     let scratch = Rows::bytes(span.batch, widest.unwrap_or(0) + 3 * model.width + model.per_layer_width());
     let logits = model.head.as_ref().map(|_| Rows::bytes(head_rows(model, span), model.vocab()));
-    weights.chain([scratch]).chain(logits).fold(0, usize::saturating_add) as u64
+    let companion = span.companion(model).map(|companion| companion::scratch_bytes(companion, span));
+    weights.chain([scratch]).chain(logits).chain(companion).fold(0, usize::saturating_add) as u64
 }
 
 fn head_rows(model: &Model, span: &Span) -> usize {
@@ -126,8 +137,10 @@ struct Builder<'a> {
     model: &'a Model,
     span: &'a Span,
     table: &'a Table,
+    /// What the slots call the model's first layer: a companion's count on from its target's.
+    first_index: usize,
     /// The plan's own buffer for the residual, where the residual is, and whether that is another.
-    first_hidden: &'a Rows,
+    first_hidden: Rows,
     hidden: Rows,
     moved: bool,
     /// What the next product must work out first, and whether `matvec_fused` can.
@@ -195,6 +208,19 @@ impl Builder<'_> {
         Ok(inner)
     }
 
+    fn upload_head(&self) -> Result<Vec<Part>> {
+        self.model.head.as_ref().map_or(Ok(Vec::new()), |head| self.upload(&[&head.output], Finish::PLAIN))
+    }
+
+    /// Takes the steps so far, and ends them with the final norm and the head, whose weights are `parts`.
+    fn course(&mut self, hidden: Rows, per_layer: Option<Rows>, parts: &[Part]) -> Result<Course> {
+        let (norm, normed) = self.final_norm()?;
+        let head = self.model.head.as_ref().map(|head| self.head(head, parts)).transpose()?;
+        let steps = std::mem::take(&mut self.steps);
+        let outputs_from = self.outputs_from.min(steps.len());
+        Ok(Course { hidden, per_layer, steps, outputs_from, norm, normed, head })
+    }
+
     /// Completes the residual, and gives the step that norms it, with the rows that it fills.
     fn final_norm(&mut self) -> Result<(Step, Rows)> {
         let program = self.program(recipes::prepare(Format::F32, &self.device.tuning))?;
@@ -208,14 +234,15 @@ impl Builder<'_> {
         Ok((Source { norm: Some(&norm), ..source }.copy(&program, &normed)?, normed))
     }
 
-    fn head(&mut self, head: &Head) -> Result<HeadSteps> {
+    fn head(&mut self, head: &Head, parts: &[Part]) -> Result<HeadSteps> {
         let context = &self.device.context;
-        let rows = head_rows(self.model, self.span);
+        // A companion guesses one row at a time.
+        let rows = if self.first_index == 0 { head_rows(self.model, self.span) } else { 1 };
         let logits = Rows::new(context, rows, self.model.vocab())?;
         let ids = Buffer::new(context, rows * size_of::<u32>())?;
         let finish = Finish::Store { scale: head.scale, soft_cap: head.soft_cap };
         let input = (&self.hidden.clone(), Some(&self.model.final_norm));
-        let project = self.product(&[&head.output], input, finish, &logits, |_| 0)?;
+        let project = self.product(parts, input, finish, &logits, |_| 0)?;
         let choose = ops::bind_argmax(&self.program(recipes::argmax(&self.device.tuning))?, &logits, &ids)?;
         Ok(HeadSteps { project, choose, logits, ids, rows })
     }

@@ -64,15 +64,22 @@ impl Builder<'_> {
     }
 
     pub(super) fn push_product(&mut self, linears: &[&Linear], input: Input, finish: Finish, out: &Rows) -> Result<()> {
-        let step = self.product(linears, input, finish, out, |pass| pass.rows.start)?;
+        let step = self.product(&self.upload(linears, finish)?, input, finish, out, |pass| pass.rows.start)?;
         self.steps.push(step);
         Ok(())
+    }
+
+    pub(super) fn upload(&self, linears: &[&Linear], finish: Finish) -> Result<Vec<Part>> {
+        let context = &self.device.context;
+        let order = if let Finish::Gate(_) = finish { Order::Interleaved } else { Order::Stacked };
+        let largest_image = if self.device.tuning.variant.images { context.info.largest_image } else { usize::MAX };
+        weights::upload(context, linears, order, context.info.largest_buffer.min(largest_image))
     }
 
     /// `out_row` says where the result for the first token of a pass goes.
     pub(super) fn product(
         &mut self,
-        linears: &[&Linear],
+        parts: &[Part],
         (x, norm): Input,
         finish: Finish,
         out: &Rows,
@@ -80,16 +87,13 @@ impl Builder<'_> {
     ) -> Result<Step> {
         let context = &self.device.context;
         let tuning = &self.device.tuning;
-        let order = if let Finish::Gate(_) = finish { Order::Interleaved } else { Order::Stacked };
-        let largest_image = if tuning.variant.images { context.info.largest_image } else { usize::MAX };
-        let parts = weights::upload(context, linears, order, context.info.largest_buffer.min(largest_image))?;
-        let target = Target { parts: &parts, finish, out, out_row };
+        let target = Target { parts, finish, out, out_row };
 
         let pending = self.pending.take();
         let folds = norm.is_none_or(is_plain) && pending.as_ref().is_none_or(|(_, folds)| *folds);
         let norm = norm.map(|norm| upload_norm(context, norm)).transpose()?;
         let source = Source { x, addition: pending.as_ref().map(|(addition, _)| addition), norm: norm.as_ref() };
-        let mut one = match self.fused_programs(source, &parts, folds) {
+        let mut one = match self.fused_programs(source, parts, folds) {
             Some(programs) => fused_steps(&programs, source, target)?,
             None => self.prepared_steps(Size::One, source, target)?,
         };

@@ -1,0 +1,44 @@
+//! The two kinds of network that guess: a model of its own, and the target's companion.
+
+use anyhow::Result;
+
+use super::model::DraftModel;
+use crate::engine::{Settings, Weights};
+
+pub struct Network {
+    /// `None` for the companion, which the target's engine runs.
+    pub(super) model: Option<DraftModel>,
+    /// What a guess reads, as a share of what the target's pass does.
+    pub(super) share: f32,
+}
+
+impl Network {
+    /// What `settings` ask for, if there is any. A companion becomes part of `target`.
+    pub fn load(target: &mut Weights, settings: &Settings) -> Result<Option<Network>> {
+        if settings.no_speculation {
+            return Ok(None);
+        }
+        target.add_companion(settings)?;
+        let (model, bytes) = match (&target.model.companion, &settings.draft_model) {
+            (Some(companion), _) => (None, companion.read_per_guess()),
+            (None, Some(path)) => {
+                let model = DraftModel::load(path, target, settings)?;
+                let bytes = model.read_per_guess;
+                (Some(model), bytes)
+            }
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(Network { model, share: bytes as f32 / target.read_per_pass() as f32 }))
+    }
+
+    /// Bytes that it can come to need beside the target's engine.
+    pub fn memory(&self) -> u64 {
+        self.model.as_ref().map_or(0, |model| model.memory)
+    }
+
+    pub fn release(&mut self) {
+        if let Some(model) = &mut self.model {
+            model.release();
+        }
+    }
+}
