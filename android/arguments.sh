@@ -107,6 +107,7 @@ add_option() {
     case $name in
         -m | -model) add_model "$2" ;;
         -md | -model-draft) add_model "$2" -md ;;
+        -embedding-model) add_model "$2" --embedding-model ;;
         -hf | -hfr | -hf-repo) repository=$2 ;;
         -hff | -hf-file) download=(--hf-file "$2") ;;
         -prompts | -f | -file)

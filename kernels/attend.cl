@@ -61,7 +61,7 @@ KERNEL void KERNEL_NAME(ATTENTION_PARAMETERS) {
     }
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 
-    int oldest = max(PLACE(ROW(0)) - window + 1, 0), seen = SIGHT(ROW(4 * FOURS - 1)) - oldest;
+    int oldest = OLDEST(ROW(0)), seen = SIGHT(ROW(4 * FOURS - 1)) - oldest;
 #ifdef SPLIT
     // The last stretch is never empty, and so it has the row's own place.
     int before = stretch * seen / stretches;
@@ -71,7 +71,7 @@ KERNEL void KERNEL_NAME(ATTENTION_PARAMETERS) {
     // The places that each query sees, counted from the oldest.
     local int2 sights[SLICES][4];
     for (int n = id; n < 4 * SLICES; n += GROUP)
-        sights[n / 4][REST(n, 4)] = (int2)(PLACE(ROW(n)) - window + 1, SIGHT(ROW(n))) - oldest;
+        sights[n / 4][REST(n, 4)] = (int2)(OLDEST(ROW(n)), SIGHT(ROW(n))) - oldest;
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif
     int start = oldest % capacity, stride = kv_heads * PADDED * 2;

@@ -16,7 +16,7 @@ KERNEL void attend_scalar(ATTENTION_PARAMETERS) {
         query[i] = PREPARED_QUERY(row, head, i, moments);
         sums[i] = 0.0f;
     }
-    for (int place = max(PLACE(row) - window + 1, 0); place < SIGHT(row); place++) {
+    for (int place = OLDEST(row); place < SIGHT(row); place++) {
         int at = (place % capacity * kv_heads + kv_head) * PADDED;
         float score = 0.0f, before = peak;
         ROLLED for (int i = 0; i < HEAD; i++) score += query[i] * CACHED(0, former0, i);

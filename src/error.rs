@@ -65,6 +65,12 @@ pub enum Setting {
     DraftModel,
     /// [`crate::Session::set_chat_template`]
     ChatTemplate,
+    /// [`crate::Embedder`], in place of a session
+    Embedder,
+    /// [`crate::Settings::pooling`]
+    Pooling,
+    /// [`crate::Overflow::Truncate`]
+    Truncate,
 }
 
 impl ErrorKind {

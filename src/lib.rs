@@ -18,6 +18,7 @@ pub mod api;
 mod arch;
 mod backend;
 pub mod devices;
+mod embed;
 pub mod engine;
 mod error;
 #[cfg(any(test, feature = "ffi"))]
@@ -43,6 +44,7 @@ pub use backend::opencl::Fp16;
 #[doc(hidden)]
 pub use backend::opencl::phone_programs;
 pub use backend::qnn::{Backend as QnnBackend, Options as Qnn};
+pub use embed::{Embedder, Overflow, Passage, PassageReader};
 pub use engine::{DecodeOn, Placement, Settings};
 pub use error::{Error, ErrorKind, Setting};
 pub use generate::{
@@ -50,4 +52,5 @@ pub use generate::{
     Sampling, Session, StopReason, Ticket, TokenLogprobs, Tool, ToolChoice,
 };
 pub use gguf::Source;
+pub use model::Pooling;
 pub use text::{ChatOptions, Message, Part, Role, ToolCall};

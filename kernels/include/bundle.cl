@@ -1,8 +1,8 @@
 // A launch of a mixer takes a bundle of up to four segments, each with the two buffers of its slot. Segment i has
 // the rows from bound i up to the next.
 //
-// `table` has `table_stride` values for each row: its place in the cache, the end of the places that it sees, and the
-// cosines and sines of its rotations.
+// `table` has `table_stride` values for each row: its place in the cache, the first of the places that it sees and
+// their end, but for a window, and the cosines and sines of its rotations.
 
 #define FOUR_BUFFERS(name) global float *name##0, global float *name##1, global float *name##2, global float *name##3
 #define BUNDLE_PARAMETERS                                                                              \
@@ -16,4 +16,5 @@
 #define BUFFER(name, segment) PICK(segment, name##0, name##1, name##2, name##3)
 
 #define PLACE(row) table[(row) * table_stride]
-#define SIGHT(row) table[(row) * table_stride + 1]
+#define ORIGIN(row) table[(row) * table_stride + 1]
+#define HORIZON(row) table[(row) * table_stride + 2]

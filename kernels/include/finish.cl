@@ -10,6 +10,12 @@
         int out_stride, int out_offset, global const float *factors, int factor_stride, int factor_offset
 #define FINISH rows, bias, mode, a, b, out, out_stride, out_offset, factors, factor_stride, factor_offset
 
+// The logit of the normal distribution's share below y, as src/backend/normal.rs has it.
+INLINE float2 normal_logit(float2 y) {
+    float2 u = y * y;
+    return y * (1.595704f + u * (0.07287865f + u * (-2.28672e-4f + u * (-6.386518e-5f + u * 2.346696e-6f))));
+}
+
 // Writes the results of an even row and the next.
 INLINE void finish(FINISH_PARAMETERS, int token, int row, float2 y) {
     if (row >= rows) return;
@@ -22,7 +28,7 @@ INLINE void finish(FINISH_PARAMETERS, int token, int row, float2 y) {
         y *= a;
     } else {
         // SiLU, GELU and tanh are all made of one logistic function.
-        float2 z = mode == STORE ? 2.0f * a / b * y : y * (a + b * y * y);
+        float2 z = mode == STORE ? 2.0f * a / b * y : a == 0.0f ? normal_logit(y) : y * (a + b * y * y);
         float2 s = (float2)(logistic(z.x), logistic(z.y));
         if (mode == GATE) {
             out[row / 2] = y.x * s.x * y.y;

@@ -8,11 +8,15 @@
     int stretches, int stores, BUNDLE_PARAMETERS, global const float *restrict qkv, int qkv_stride,    \
         int heads, int kv_heads, int gated, global const float *restrict query_norm,                   \
         global const float *restrict key_norm, global const float *restrict value_norm, int rope_at,   \
-        int pairs, int halves, float scale, int capacity, int window, global float *restrict parts,    \
-        global float *restrict out
+        int pairs, int halves, float scale, int capacity, int window, int ahead,                       \
+        global float *restrict parts, global float *restrict out
 
 #define PADDED ROUND_UP(HEAD, 8)
 #define QUADS (PADDED / 4)
+
+// The first place that a row sees, and the end of them. Both `window` and `ahead` count its own.
+#define OLDEST(row) max(PLACE(row) - window + 1, ORIGIN(row))
+#define SIGHT(row) min(PLACE(row) + ahead, HORIZON(row))
 
 #define QUERY(row, head) (qkv + (row) * qkv_stride + (head) * (1 + gated) * HEAD)
 // `which` is 0 for the key and 1 for the value.

@@ -21,6 +21,7 @@
 //! ```
 
 mod chat;
+mod embeddings;
 mod failure;
 mod fields;
 mod logprobs;
@@ -31,6 +32,7 @@ mod service;
 mod unsupported;
 mod usage;
 
+pub use embeddings::{EmbeddingQuery, EmbeddingService};
 pub use failure::Failure;
 pub use query::{Endpoint, Query};
 pub use reply::Reply;

@@ -40,16 +40,26 @@ pub struct Query<'a> {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "it must be a string, a list of token ids, or a list of either")]
-enum WirePrompts {
+pub(super) enum WirePrompts {
     One(WirePrompt),
     Many(Vec<WirePrompt>),
 }
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum WirePrompt {
+pub(super) enum WirePrompt {
     Text(String),
     Ids(Vec<u32>),
+}
+
+impl WirePrompts {
+    /// Never empty, since `[]` is read as one list of ids.
+    pub fn into_list(self) -> Vec<WirePrompt> {
+        match self {
+            WirePrompts::One(one) => vec![one],
+            WirePrompts::Many(many) => many,
+        }
+    }
 }
 
 impl<'a> Query<'a> {
@@ -112,10 +122,7 @@ fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>, Failure> {
         WirePrompt::Text(text) => Prompt::Text(text),
         WirePrompt::Ids(ids) => Prompt::Inputs(ids.into()),
     };
-    Ok(match fields.require("prompt")? {
-        WirePrompts::One(one) => vec![prompt(one)],
-        WirePrompts::Many(many) => many.into_iter().map(prompt).collect(),
-    })
+    Ok(fields.require::<WirePrompts>("prompt")?.into_list().into_iter().map(prompt).collect())
 }
 
 /// A chat has a switch and `top_logprobs`, a completion has a count, and llama-server has `n_probs` for both.

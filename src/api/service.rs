@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::Failure;
 use super::fields::Fields;
+use crate::text::Tokenizer;
 use crate::{Error, Preparer, Prompt, Request};
 
 /// A model as OpenAI's clients see it. Any thread may use it.
@@ -41,33 +42,39 @@ impl Service {
 
     /// OpenAI's model object.
     pub fn describe(&self) -> Value {
-        json!({"id": self.model, "object": "model", "created": self.created, "owned_by": "pudu"})
+        describe(&self.model, self.created)
     }
 
     /// llama-server's `/tokenize`: `content`, `add_special`, `parse_special` and `with_pieces`. Returns JSON.
     pub fn tokenize(&self, json: &[u8]) -> Result<String, Failure> {
-        let mut fields = Fields::parse(json)?;
-        let tokenizer = self.preparer.tokenizer();
-        let content: String = fields.require("content")?;
-        let adds_bos = fields.take("add_special")?.unwrap_or(false);
-        let ids = if fields.take("parse_special")?.unwrap_or(true) {
-            tokenizer.encode(&content, adds_bos)
-        } else {
-            let unwanted = if adds_bos { Ok(0) } else { tokenizer.encode_plain("").map(|bos| bos.len()) };
-            unwanted.and_then(|unwanted| Ok(tokenizer.encode_plain(&content)?.split_off(unwanted)))
-        };
-        let ids = ids.map_err(|fault| Failure::in_field("content", fault))?;
-        let has_pieces = fields.take("with_pieces")?.unwrap_or(false);
-        let describe = |id: u32| {
-            let bytes = tokenizer.bytes(id);
-            let piece = || str::from_utf8(bytes).map_or_else(|_| Value::from(bytes), Value::from);
-            if has_pieces { json!({"id": id, "piece": piece()}) } else { id.into() }
-        };
-        // As a tree of values, the tokens would take hundreds of times the text's memory.
-        let mut list: String = ids.into_iter().map(|id| describe(id).to_string() + ",").collect();
-        list.pop();
-        Ok(format!(r#"{{"tokens":[{list}]}}"#))
+        tokenize(self.preparer.tokenizer(), json)
     }
+}
+
+pub fn describe(model: &str, created: u64) -> Value {
+    json!({"id": model, "object": "model", "created": created, "owned_by": "pudu"})
+}
+
+pub fn tokenize(tokenizer: &Tokenizer, json: &[u8]) -> Result<String, Failure> {
+    let mut fields = Fields::parse(json)?;
+    let content: String = fields.require("content")?;
+    let adds_bos = fields.take("add_special")?.unwrap_or(false);
+    let ids = if fields.take("parse_special")?.unwrap_or(true) {
+        tokenizer.encode(&content, adds_bos)
+    } else {
+        tokenizer.encode_typed(&content, adds_bos)
+    };
+    let ids = ids.map_err(|fault| Failure::in_field("content", fault))?;
+    let has_pieces = fields.take("with_pieces")?.unwrap_or(false);
+    let describe = |id: u32| {
+        let bytes = tokenizer.bytes(id);
+        let piece = || str::from_utf8(bytes).map_or_else(|_| Value::from(bytes), Value::from);
+        if has_pieces { json!({"id": id, "piece": piece()}) } else { id.into() }
+    };
+    // As a tree of values, the tokens would take hundreds of times the text's memory.
+    let mut list: String = ids.into_iter().map(|id| describe(id).to_string() + ",").collect();
+    list.pop();
+    Ok(format!(r#"{{"tokens":[{list}]}}"#))
 }
 
 /// In seconds since 1970.

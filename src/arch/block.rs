@@ -22,7 +22,8 @@ impl<'a, 'file> Block<'a, 'file> {
     pub fn layer(&self, mixer: Mixer) -> Result<Layer> {
         let &Loader { family, width, .. } = self.loader;
         Ok(Layer {
-            mixer_norm: self.weights.norm("attn_norm", width)?,
+            norms_replace: false,
+            mixer_norm: self.weights.norm(family.mixer_norm, width)?,
             mixer,
             mixer_post_norm: self.weights.norm_if(family.post_norms, "post_attention_norm", width)?,
             ffn_norm: self.weights.norm(family.ffn_norm, width)?,

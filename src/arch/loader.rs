@@ -37,8 +37,6 @@ impl<'a> Loader<'a> {
         let keys = Keys::new(&gguf.metadata, family.name);
         let experts = keys.size("expert_count")?.unwrap_or(0);
         ensure!(experts == 0, "this is a mixture of {experts} experts, and pudu runs only dense models");
-        let causal = keys.bool("attention.causal")?.unwrap_or(true);
-        ensure!(causal, "this model's attention is not causal: it makes embeddings, not text");
 
         let blocks = keys.required("block_count", Keys::size)?;
         ensure!(blocks <= MAX_LAYERS, "{} is {blocks}, over the limit of {MAX_LAYERS}", keys.full("block_count"));
@@ -86,12 +84,13 @@ impl<'a> Loader<'a> {
         Ok(Model {
             width: *width,
             trained_context: self.context,
-            embedding: Embedding { tokens, scale: 1.0, positions: None, per_layer: None },
+            embedding: Embedding { tokens, scale: 1.0, bias: None, positions: None, per_layer: None },
             layers,
             ropes,
             final_norm: weights.norm(self.family.output_norm, *width)?,
             head: Some(Head { output, scale: 1.0, soft_cap: None }),
             companion: None,
+            pooler: None,
         })
     }
 }

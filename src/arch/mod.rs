@@ -4,15 +4,18 @@ mod block;
 mod companion;
 mod keys;
 mod loader;
+mod pooler;
 mod rope;
 #[cfg(test)]
 mod tests;
 mod unread;
 mod weights;
 
+mod bert;
 mod gemma3;
 mod gemma4;
 mod gemma4_assistant;
+mod gemma_embedding;
 mod gpt2;
 mod granite;
 mod lfm2;
@@ -45,6 +48,9 @@ const FAMILIES: &[Family] = &[
     smollm3::FAMILY,
     granite::FAMILY,
     lfm2::FAMILY,
+    bert::FAMILY,
+    bert::NOMIC,
+    gemma_embedding::FAMILY,
 ];
 
 /// What the shared loader must know of a family. Whatever else sets it apart is in its `load`.
@@ -71,8 +77,11 @@ struct Family {
     gate: Gate,
     /// The projections that may have a bias, besides queries, keys and values, which always may.
     biased: &'static [&'static str],
+    mixer_norm: &'static str,
     ffn_norm: &'static str,
     output_norm: &'static str,
+    /// Whether its tokens see the later ones too, so that it can only embed.
+    two_way: bool,
 }
 
 /// Where the feed-forward block's gate is.
@@ -98,8 +107,10 @@ const USUAL: Family = Family {
     activation: Activation::Silu,
     gate: Gate::Separate,
     biased: &[],
+    mixer_norm: "attn_norm",
     ffn_norm: "ffn_norm",
     output_norm: "output_norm",
+    two_way: false,
 };
 
 /// The result has passed [`Model::validate`], and accounts for every tensor and every key of RoPE and attention.
@@ -107,7 +118,8 @@ pub fn load(gguf: &Gguf) -> Result<Model> {
     let family = family(gguf)?;
     ensure!(gguf.tensors().next().is_some(), "the file holds no weights, at most a vocabulary");
     let loader = Loader::new(gguf, family)?;
-    let model = (family.load)(&loader)?;
+    let mut model = (family.load)(&loader)?;
+    pooler::attach(&loader, &mut model)?;
     loader.weights.check_all_known()?;
     unread::check(&loader, &model)?;
     model.validate()?;
@@ -118,6 +130,12 @@ pub fn load(gguf: &Gguf) -> Result<Model> {
 #[cfg(feature = "hub")]
 pub fn check_family(gguf: &Gguf) -> Result<()> {
     family(gguf).map(drop)
+}
+
+/// Whether the file's model embeds texts. It needs only the metadata.
+pub fn makes_embeddings(gguf: &Gguf) -> bool {
+    let is_wanted = |family: &Family| pooler::is_wanted(family, &keys::Keys::new(&gguf.metadata, family.name));
+    family(gguf).and_then(is_wanted).unwrap_or(false)
 }
 
 fn family(gguf: &Gguf) -> Result<&'static Family> {

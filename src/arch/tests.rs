@@ -127,7 +127,7 @@ fn what_would_run_wrong_is_refused_by_name() {
         (llama().set("general.type", "adapter"), "LoRA adapter"),
         (llama().without(".weight"), "holds no weights"),
         (llama().set("expert_count", 8u32), "mixture of 8 experts"),
-        (llama().set("attention.causal", false), "not causal"),
+        (llama().set("pooling_type", 4u32), "this is a reranker"),
         (llama().set("rope.scaling.type", "dynamic"), r#"RoPE scaling "dynamic" is not supported"#),
         (llama().set("rope.scaling.type", "longrope"), "rope_factors_long.weight is missing"),
         (llama().with("blk.0.attn_q_norm.weight", &[1.0; 16]), r#""blk.0.attn_q_norm.weight" is unknown to the llama"#),

@@ -2,6 +2,7 @@
 
 mod batch;
 pub mod cpu;
+mod normal;
 pub mod opencl;
 pub mod qnn;
 pub mod ranking;
@@ -33,6 +34,9 @@ pub struct Span {
     pub batch: usize,
     /// How keys and values are stored.
     pub cache: [CacheType; 2],
+    /// Nothing is remembered, so one cache serves all the layers, whose heads are alike. Each segment is then a whole
+    /// sequence in slot 0, and a window reaches as far ahead in a two-way one as it reaches back.
+    pub transient: bool,
 }
 
 impl Span {
@@ -40,11 +44,12 @@ impl Span {
         model.companion.as_deref().filter(|_| self.companion)
     }
 
-    /// What each of its layers remembers, a companion's included.
+    /// What each of its layers remembers, a companion's included. A transient stage has one state for all.
     pub fn shapes(&self, model: &Model) -> Vec<StateShape> {
         let companions = self.companion(model).filter(|companion| companion.has_cache());
         let companions = companions.into_iter().flat_map(|companion| &companion.model.layers);
         let layers = model.layers[self.layers.clone()].iter().chain(companions);
+        let layers = layers.take(if self.transient { 1 } else { usize::MAX });
         layers.map(|layer| StateShape::of(&layer.mixer, self)).collect()
     }
 }

@@ -138,12 +138,13 @@ impl CacheShape {
     /// Of the cache that the layer reads, be it another's.
     pub fn of(attention: &Attention, span: &Span) -> CacheShape {
         // A batch of slack: a batch does not overwrite what its first row reads, and a short rewind loses nothing.
-        let ring = attention.window.filter(|window| window + span.batch < span.context);
+        let ring = attention.window.filter(|window| window + span.batch < span.context && !span.transient);
+        let whole = if span.transient { span.batch } else { span.context };
         CacheShape {
             heads: attention.kv_heads,
             head_size: attention.head_size,
             types: span.cache,
-            capacity: ring.map_or(span.context, |window| window + span.batch),
+            capacity: ring.map_or(whole, |window| window + span.batch),
             ring,
         }
     }

@@ -91,6 +91,9 @@ pub fn explain(error: &pudu::Error) -> String {
         Setting::NoMmap => Some("--no-mmap"),
         Setting::DraftModel => Some("-md"),
         Setting::ChatTemplate => Some("--chat-template-file, --chat-template"),
+        Setting::Embedder => Some("`pudu embed`"),
+        Setting::Pooling => Some("--pooling"),
+        Setting::Truncate => Some("--truncate"),
         _ => None,
     };
     let flags: Vec<_> = error.settings().iter().filter_map(flag).collect();

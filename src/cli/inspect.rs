@@ -45,6 +45,13 @@ fn verdict(gguf: Gguf) -> Result<String> {
     let vocab = model.vocab();
     let tokenizer = Tokenizer::new(&gguf)?;
     ensure!(tokenizer.len() <= vocab, "the tokenizer has {} tokens, and the model only {vocab}", tokenizer.len());
+    if model.pooler.is_some() {
+        let layers = model.layers.len();
+        return Ok(format!(
+            "embeds with {layers} layers of width {}, and a context of {}",
+            model.width, model.trained_context
+        ));
+    }
     let template = ChatTemplate::new(&gguf, &tokenizer, None, process::sandbox());
     let fault = template.err().map(|cause| format!(", but only without its template: {cause:#}")).unwrap_or_default();
     Ok(format!(

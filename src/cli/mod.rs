@@ -8,6 +8,7 @@ mod chat;
 mod check;
 mod convert;
 mod echo;
+mod embed;
 mod feed;
 mod flags;
 mod input;
@@ -65,6 +66,8 @@ enum Command {
     Chat(Box<chat::Args>),
     /// Serve OpenAI's API and a chat page
     Serve(Box<serve::Args>),
+    /// Print a text's embedding, for search
+    Embed(embed::Args),
     /// Make a GGUF from safetensors
     Convert(convert::Args),
     /// Fetch a model as -hf does, and print its path
@@ -123,6 +126,7 @@ fn dispatch(cli: Cli) -> Result<()> {
     match command {
         Command::Chat(args) => chat::run(*args),
         Command::Serve(args) => serve::run(*args),
+        Command::Embed(args) => embed::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Download { repo, hf_file } => say!("{}", flags::fetch(&repo, hf_file.as_deref())?.display()),
         Command::Models(args) => models::run(args),

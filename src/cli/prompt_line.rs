@@ -47,6 +47,15 @@ impl Fields {
         self.0.iter().position(|(name, _)| name == "id").map(|index| self.0.remove(index).1)
     }
 
+    /// The line's text, which must be all that is left of it.
+    pub fn text(mut self) -> Result<String> {
+        self.0.retain(|(_, raw)| raw.get() != "null");
+        match &self.0[..] {
+            [(name, raw)] if name == "prompt" => serde_json::from_str(raw.get()).context("prompt"),
+            _ => bail!("a line to embed has one \"prompt\", and may have an \"id\""),
+        }
+    }
+
     /// A schema is passed on as it was written, which keeps its numbers exact.
     fn take_constraint(&mut self) -> Result<Option<Constraint>> {
         let names = ["json_schema", "schema", "grammar"];

@@ -2,16 +2,17 @@
 
 use std::net::{TcpListener, ToSocketAddrs};
 use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use pudu::Prompt;
-use pudu::api::Service;
+use pudu::api::{EmbeddingService, Service};
+use pudu::{Embedder, Overflow, Pooling, Prompt, Session};
 
 use super::console::{self, Exit};
-use super::flags::{Answer, Load};
+use super::flags::{Answer, Load, Recipe};
 use super::interrupt;
-use crate::serve::{self, Access, Options, Origin, Stop};
+use crate::serve::{self, Access, Models, Options, Origin, Stop};
 
 #[derive(clap::Args)]
 #[command(mut_arg("prompt_cache", |flag| flag.hide(true)))]
@@ -37,6 +38,18 @@ pub struct Args {
     /// [-to] How long a client may take to send its headers or its body, or to read on
     #[arg(long, alias = "to", value_name = "SECONDS", default_value = "30", value_parser = 1..=86400)]
     timeout: i64,
+    /// A second model, for /v1/embeddings. An embedding model alone can be given with -m
+    #[arg(long, value_name = "FILE")]
+    embedding_model: Option<PathBuf>,
+    /// Which tokens an embedding comes from [default: as the file says]
+    #[arg(long, value_name = "mean|cls|last", hide_possible_values = true)]
+    pooling: Option<Pooling>,
+    /// Leave out the end of a text that is too long to embed, unless its request says otherwise
+    #[arg(long)]
+    truncate: bool,
+    /// llama-server's way to say that -m is an embedding model.
+    #[arg(long, alias = "embedding", hide = true)]
+    embeddings: bool,
     #[command(flatten)]
     load: Load,
     #[command(flatten)]
@@ -51,12 +64,36 @@ pub fn run(args: Args) -> Result<()> {
     // Before the model, so that a port that is taken shows at once. Early clients wait until it has loaded.
     let (listener, access) = listen(&args)?;
     let path = args.load.path()?;
+    let name = args.alias.clone().unwrap_or_else(|| name_of(&path));
+    let only_embeds = args.embedding_model.is_none()
+        && (args.embeddings || args.pooling.is_some() || Embedder::suits(&path.as_path().into()));
+    // The embedding model first, so that the other's share of the memory is what is left.
+    let (embedder, embedding_service) = match &args.embedding_model {
+        Some(other) => Some(load_embedder(&args, other, name_of(other))?),
+        None => only_embeds.then(|| load_embedder(&args, &path, name.clone())).transpose()?,
+    }
+    .unzip();
+    let (session, service) = (!only_embeds).then(|| load_session(&args, &recipe, &path, name)).transpose()?.unzip();
+
+    let stop = Stop::new();
+    let timeout = Duration::from_secs(args.timeout.unsigned_abs());
+    let report = |failure: &pudu::api::Failure| console::complain(&failure.error.clone().into());
+    let options = Options { service, embedding_service, access, timeout, stop: stop.clone(), report };
+    interrupt::start_server(move || stop.set());
+    note!("listening on http://{}", listener.local_addr()?);
+    serve::run(listener, Models { session, embedder }, options)
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into()
+}
+
+fn load_session(args: &Args, recipe: &Recipe, path: &Path, name: String) -> Result<(Session, Service)> {
     let mut settings = args.load.settings();
     settings.sequences = Some(args.parallel.get());
-    let session = recipe.load(&path, &settings)?;
+    let session = recipe.load(path, &settings)?;
     session.preparer().tokenizer().prepare()?;
 
-    let name = args.alias.clone().unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into());
     let mut service = Service::new(name, session.preparer().clone());
     service.defaults = recipe.request(&session, Prompt::Chat(recipe.system.iter().cloned().collect()));
     service.check_defaults()?;
@@ -64,14 +101,21 @@ pub fn run(args: Args) -> Result<()> {
     if let Err(fault) = session.preparer().template() {
         note!("note: only /v1/completions will work, since {}", console::explain(&fault));
     }
+    Ok((session, service))
+}
 
-    let stop = Stop::new();
-    let timeout = Duration::from_secs(args.timeout.unsigned_abs());
-    let report = |failure: &pudu::api::Failure| console::complain(&failure.error.clone().into());
-    let options = Options { service, access, timeout, stop: stop.clone(), report };
-    interrupt::start_server(move || stop.set());
-    note!("listening on http://{}", listener.local_addr()?);
-    serve::run(listener, session, options)
+fn load_embedder(args: &Args, path: &Path, name: String) -> Result<(Embedder, EmbeddingService)> {
+    let mut settings = args.load.settings();
+    settings.pooling = args.pooling;
+    // Beside a chat model, -c is that one's.
+    settings.context = settings.context.filter(|_| args.embedding_model.is_none());
+    let embedder = Embedder::load(path, &settings)?;
+    embedder.reader().tokenizer().prepare()?;
+
+    let mut service = EmbeddingService::new(name, &embedder);
+    service.overflow = if args.truncate { Overflow::Truncate } else { Overflow::Refuse };
+    console::announce(&embedder.placement(), embedder.notes());
+    Ok((embedder, service))
 }
 
 fn listen(args: &Args) -> Result<(TcpListener, Access)> {

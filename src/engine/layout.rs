@@ -29,6 +29,8 @@ pub struct Layout {
     pub sequences: usize,
     /// Of keys and of values.
     pub cache: [CacheType; 2],
+    /// As [`Span::transient`].
+    pub transient: bool,
     pub isa: Isa,
     pub threads: Threads,
     pub gpu: Option<Offload>,
@@ -134,6 +136,7 @@ impl Layout {
             batch: settings.batch.unwrap_or(DEFAULT_BATCH).clamp(1, context.max(1) * sequences),
             sequences,
             cache: [settings.key_cache, settings.value_cache],
+            transient: false,
             isa: settings.isa.unwrap_or_else(Isa::best),
             threads: Threads::detect(),
             gpu: None,
@@ -179,6 +182,7 @@ impl Layout {
             isa,
             gpu,
             qnn,
+            transient: _,
             sequences: _,
             threads: _,
             prunes_head: _,
@@ -232,7 +236,7 @@ impl Layout {
     }
 
     pub(super) fn whole_span(&self, model: &Model) -> Span {
-        let Layout { context, batch, cache, .. } = *self;
+        let Layout { context, batch, cache, transient, .. } = *self;
         Span {
             embeds: true,
             layers: 0..model.layers.len(),
@@ -241,6 +245,7 @@ impl Layout {
             context,
             batch,
             cache,
+            transient,
         }
     }
 }

@@ -7,6 +7,7 @@ mod budget;
 mod companion;
 #[cfg(test)]
 mod companion_tests;
+mod encoder;
 mod inputs;
 mod layout;
 mod pass;
@@ -23,6 +24,7 @@ mod trail;
 pub mod tune;
 mod weights;
 
+pub(crate) use encoder::Encoder;
 pub use inputs::{Arrangement, EMBEDDED, Embedded, Inputs};
 pub use pass::{MOST_BEST, Piece, Want};
 pub use placement::Placement;
@@ -106,6 +108,7 @@ impl Bounds {
 impl Engine {
     /// Prepares the layers where `settings` puts them. `progress` goes from 0 to 1.
     pub fn new(weights: &Weights, settings: &Settings, progress: &mut dyn FnMut(f32)) -> Result<Engine> {
+        weights.check_generates()?;
         let mut start = |settings: &Settings| Engine::with_layout(weights, Layout::new(weights, settings)?, progress);
         let planned_gpu = || Plan::saved(weights, settings).is_some_and(|plan| plan.gpu.is_some());
         match start(settings) {

@@ -53,6 +53,8 @@ pub struct Settings {
     /// Load nothing that drafts, which spares its memory and its share of a prompt's time, and have requests not
     /// speculate unless they say so.
     pub no_speculation: bool,
+    /// For an [`crate::Embedder`], in place of the file's own pooling.
+    pub pooling: Option<crate::Pooling>,
     /// Bytes of the available memory that another model is going to need.
     pub(crate) reserved_memory: u64,
     /// Read all of the head for every token, and keep no coarse copy of it in the cache folder. It changes only the speed.

@@ -33,6 +33,7 @@ impl Speed {
 
 /// Tries plans, and shows `report` each one's name and outcome as it comes.
 pub fn tune(weights: &Weights, settings: &Settings, report: &mut Report) -> Result<Plan> {
+    weights.check_generates()?;
     let mut base = Layout::on_cpu(&weights.model, settings)?;
     base.sequences = 1;
     base.fit(weights, settings.context.is_none(), available())?;

@@ -104,6 +104,12 @@ impl Weights {
         watch
     }
 
+    pub(super) fn check_generates(&self) -> Result<()> {
+        let fault = ErrorKind::InvalidModel.error("this is an embedding model, which gives vectors and no text");
+        ensure!(self.model.pooler.is_none(), fault.see(&[Setting::Embedder]));
+        Ok(())
+    }
+
     /// Bytes of all tensors.
     pub fn size(&self) -> u64 {
         self.gguf.tensors().map(|tensor| tensor.data.len() as u64).sum()

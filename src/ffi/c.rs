@@ -95,7 +95,19 @@ pub unsafe extern "C" fn pudu_complete(
     unsafe { deliver_text(response, error, || answer(engine, Endpoint::Completion, request, callbacks)) }
 }
 
-/// The tokens in the prompt of a request of either form, whether or not they fit. Of several, the longest counts.
+/// Answers a request of /v1/embeddings, with an embedding model or one that was loaded with a "pooling".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pudu_embed(
+    engine: Handle,
+    request: *const c_char,
+    response: *mut *mut c_char,
+    error: *mut *mut c_char,
+) -> Status {
+    // SAFETY: the caller keeps to the header's rules.
+    unsafe { deliver_text(response, error, || SharedEngine::get(engine)?.embed(request_bytes(request)?)) }
+}
+
+/// The tokens in the prompt of a request of any form, whether or not they fit. Of several, the longest counts.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pudu_count_tokens(
     engine: Handle,

@@ -98,6 +98,19 @@ extern "system" fn Java_pudu_Native_countTokens<'local>(
 }
 
 #[unsafe(no_mangle)]
+extern "system" fn Java_pudu_Native_embed<'local>(
+    env: EnvUnowned<'local>,
+    class: JClass<'local>,
+    engine: jlong,
+    request: JByteArray<'local>,
+) -> JByteArray<'local> {
+    native(env, class, |env| {
+        let response = SharedEngine::get(engine as u64)?.embed(&env.convert_byte_array(&request)?)?;
+        Ok(env.byte_array_from_slice(response.as_bytes())?)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "system" fn Java_pudu_Native_release(_: EnvUnowned, _: JClass, engine: jlong) {
     super::c::pudu_release(engine as u64);
 }

@@ -4,6 +4,7 @@
 
 mod answer;
 mod c;
+mod embedder;
 mod engine;
 mod handles;
 #[cfg(feature = "jni")]

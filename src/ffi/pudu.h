@@ -100,7 +100,10 @@ pudu_status pudu_complete(pudu_engine engine,
                           char **response,
                           char **error);
 
-// The tokens in the prompt of a request of either form, whether or not they fit. Of several, the longest counts.
+// Answers a request of /v1/embeddings, with an embedding model or one that was loaded with a "pooling".
+pudu_status pudu_embed(pudu_engine engine, const char *request, char **response, char **error);
+
+// The tokens in the prompt of a request of any form, whether or not they fit. Of several, the longest counts.
 pudu_status pudu_count_tokens(pudu_engine engine, const char *request, size_t *count, char **error);
 
 // Where the model runs, as a JSON object. Its "summary" is one line for people, and its "notes" say what loading did

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::status::{Fault, Status};
-use crate::{CacheType, DecodeOn, Settings};
+use crate::{CacheType, DecodeOn, Pooling, Settings};
 
 /// Cancelling and closing wait for the pass under way. Much shorter passes would slow a phone's prefill.
 const LONGEST_PASS: Duration = Duration::from_secs(1);
@@ -31,6 +31,7 @@ pub struct LoadSettings {
     no_speculation: Option<bool>,
     no_mmap: Option<bool>,
     whole_head: Option<bool>,
+    pub pooling: Option<Pooling>,
     pub chat_template: Option<String>,
 }
 
@@ -58,6 +59,7 @@ impl LoadSettings {
             no_speculation: self.no_speculation.unwrap_or(false),
             no_mmap: self.no_mmap.unwrap_or(false),
             whole_head: self.whole_head.unwrap_or(false),
+            pooling: self.pooling,
             longest_pass: Some(LONGEST_PASS),
             ..Settings::default()
         }

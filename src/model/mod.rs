@@ -3,11 +3,13 @@
 mod companion;
 mod matrix;
 mod mixer;
+mod pooler;
 mod validate;
 
 pub use companion::{Clusters, Companion};
 pub use matrix::{Linear, Matrix};
 pub use mixer::{Attention, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv};
+pub use pooler::{Pooler, Pooling};
 pub use validate::{MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE};
 
 pub struct Model {
@@ -24,12 +26,15 @@ pub struct Model {
     pub head: Option<Head>,
     /// Only guesses, and changes none of the model's outputs.
     pub companion: Option<Box<Companion>>,
+    /// Only a model that embeds texts has one, and it has no head.
+    pub pooler: Option<Pooler>,
 }
 
-/// `x = tokens[id] * scale + positions[position]`.
+/// `x = tokens[id] * scale + bias + positions[position]`.
 pub struct Embedding {
     pub tokens: Matrix,
     pub scale: f32,
+    pub bias: Option<Vec<f32>>,
     /// Learned positions. Their number bounds the context.
     pub positions: Option<Matrix>,
     pub per_layer: Option<PerLayerEmbedding>,
@@ -51,6 +56,9 @@ pub struct PerLayerEmbedding {
 /// x *= output_scale
 /// ```
 pub struct Layer {
+    /// The results of `mixer_norm` and `ffn_norm` also replace `x`. That describes a model which norms its embedding
+    /// and then each sum, as BERT does: every norm is counted to the block after it, and the last is the final norm.
+    pub norms_replace: bool,
     pub mixer_norm: Norm,
     pub mixer: Mixer,
     pub mixer_post_norm: Option<Norm>,
@@ -75,6 +83,8 @@ pub enum Activation {
     Silu,
     /// The tanh approximation.
     Gelu,
+    /// `x` times the normal distribution's share below it.
+    GeluExact,
 }
 
 /// `norm(projection(gelu(gate(x)) * input))`, with this layer's input from [`PerLayerEmbedding`].

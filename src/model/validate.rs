@@ -35,6 +35,7 @@ impl Model {
         let embedding = &self.embedding;
         matrix("the token table", &embedding.tokens, self.vocab(), self.width)?;
         positive("the scale", embedding.scale)?;
+        embedding.bias.iter().try_for_each(|bias| vector("the bias", bias, self.width))?;
         if let Some(positions) = &embedding.positions {
             matrix("the position table", positions, self.trained_context, self.width)?;
         }
@@ -59,6 +60,10 @@ impl Model {
         let width = self.width;
         norms([&layer.mixer_norm, &layer.ffn_norm], width)?;
         norms(layer.mixer_post_norm.iter().chain(&layer.ffn_post_norm), width)?;
+        let norms_results =
+            layer.mixer_post_norm.is_some() || layer.ffn_post_norm.is_some() || layer.per_layer.is_some();
+        let any_replace = self.layers.iter().any(|layer| layer.norms_replace);
+        ensure!(!(norms_results && any_replace), "norms of the sums and of the blocks' results do not go together");
         positive("the residual scale", layer.residual_scale)?;
         ensure!(layer.output_scale.is_finite(), "the output scale is not finite");
         match &layer.mixer {

@@ -40,10 +40,10 @@ pub async fn respond(server: Arc<Server>, endpoint: Endpoint, upload: Upload) ->
     let mut answer = Answer { outputs, cancel: cancel.clone(), stopped, report, places: None, is_over: false };
 
     let (streams, places) = prepare(server, move |server, mut places| {
-        let mut query = Query::read(&server.options.service, endpoint, upload.bytes())?;
+        let mut query = Query::read(server.options.answers()?, endpoint, upload.bytes())?;
         query.cancel = cancel;
         places.merge(take_places(server, query.choices() - 1)?);
-        let job = Job { choices: query.prepare()?, reply: Box::new(Reply::new(&query)), outputs: sender };
+        let job = Job::Answer { choices: query.prepare()?, reply: Box::new(Reply::new(&query)), outputs: sender };
         server.jobs.send(job).map_err(|_| Refusal::stopping())?;
         Ok((query.stream, places))
     })
@@ -67,11 +67,19 @@ pub async fn prepare<T: Send + 'static>(
     work: impl FnOnce(&Server, OwnedSemaphorePermit) -> Result<T, Refusal> + Send + 'static,
 ) -> Result<T, Refusal> {
     let place = take_places(&server, 1)?;
+    apart(server, |server| work(server, place)).await
+}
+
+/// As [`prepare`], for a request that has its place.
+pub async fn apart<T: Send + 'static>(
+    server: Arc<Server>,
+    work: impl FnOnce(&Server) -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
     let stop = server.options.stop.clone();
     let (sender, outcome) = tokio::sync::oneshot::channel();
     tokio::task::spawn_blocking(move || {
         if !sender.is_closed() {
-            drop(sender.send(work(&server, place)));
+            drop(sender.send(work(&server)));
         }
     });
     let crashed = |_| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", "preparing the request crashed");

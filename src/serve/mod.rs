@@ -6,6 +6,7 @@
 mod access;
 mod answer;
 mod connection;
+mod embeddings;
 mod engine;
 mod page;
 mod response;
@@ -18,11 +19,13 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use pudu::Session;
-use pudu::api::{Failure, Service};
+use hyper::StatusCode;
+use pudu::api::{EmbeddingService, Failure, Service};
 use tokio::sync::Semaphore;
 
 pub use access::{Access, Origin};
+pub use engine::Models;
+use response::Refusal;
 pub use stop::Stop;
 
 /// Answers that may wait for a sequence.
@@ -31,13 +34,27 @@ const QUEUE: usize = 64;
 const PREPARERS: usize = 2;
 
 pub struct Options {
-    pub service: Service,
+    /// One for each of the [`Models`].
+    pub service: Option<Service>,
+    pub embedding_service: Option<EmbeddingService>,
     pub access: Access,
     /// How long a client may take to send its headers, to send its body, or to make room for more of an answer.
     pub timeout: Duration,
     pub stop: Stop,
     /// Told of each failure that is not a request's fault.
     pub report: fn(&Failure),
+}
+
+impl Options {
+    fn answers(&self) -> Result<&Service, Refusal> {
+        let fault = "this server's model makes embeddings, and no text: see /v1/embeddings";
+        self.service.as_ref().ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "not_supported", fault))
+    }
+
+    fn embeddings(&self) -> Result<&EmbeddingService, Refusal> {
+        let fault = "this server has no embedding model: see --embedding-model";
+        self.embedding_service.as_ref().ok_or_else(|| Refusal::new(StatusCode::NOT_IMPLEMENTED, "not_supported", fault))
+    }
 }
 
 /// What all requests share.
@@ -51,7 +68,7 @@ struct Server {
 }
 
 /// Serves until [`Options::stop`] is set.
-pub fn run(listener: TcpListener, mut session: Session, options: Options) -> Result<()> {
+pub fn run(listener: TcpListener, mut models: Models, options: Options) -> Result<()> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().max_blocking_threads(PREPARERS).build().context("cannot start the server")?;
     listener.set_nonblocking(true)?;
@@ -60,11 +77,12 @@ pub fn run(listener: TcpListener, mut session: Session, options: Options) -> Res
         tokio::net::TcpListener::from_std(listener)?
     };
     let (jobs, arrivals) = mpsc::channel();
-    let places = Arc::new(Semaphore::new(session.placement().sequences + QUEUE));
+    let sequences = models.session.as_ref().map_or(0, |session| session.placement().sequences);
+    let places = Arc::new(Semaphore::new(sequences + QUEUE));
     let server = Server { options, jobs, places, upload_room: Arc::new(Semaphore::new(upload::ALL_BODIES)) };
     let network = move || runtime.block_on(connection::accept_all(listener, Arc::new(server)));
     let network = std::thread::Builder::new().spawn(network).context("cannot start the server")?;
-    engine::run(&mut session, &arrivals);
+    engine::run(&mut models, &arrivals);
     network.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     Ok(())
 }

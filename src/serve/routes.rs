@@ -5,12 +5,12 @@ use std::sync::Arc;
 use hyper::body::Incoming;
 use hyper::header::ALLOW;
 use hyper::{Method, Request, StatusCode};
-use pudu::api::Endpoint;
-use serde_json::json;
+use pudu::api::{EmbeddingService, Endpoint, Service};
+use serde_json::{Value, json};
 
 use super::response::{self, Refusal, Response};
 use super::upload::Upload;
-use super::{Server, access, answer, page};
+use super::{Options, Server, access, answer, embeddings, page};
 
 enum Route {
     Page(&'static page::File),
@@ -73,22 +73,37 @@ async fn dispatch(server: Arc<Server>, request: Request<Incoming>) -> Result<Res
         return Err(refusal.with_header(ALLOW, methods));
     }
 
-    let service = &server.options.service;
+    let Options { service, embedding_service, .. } = &server.options;
+    let models =
+        || service.iter().map(Service::describe).chain(embedding_service.iter().map(EmbeddingService::describe));
     let json = match route {
         Route::Page(file) => return Ok(file.response()),
         Route::Generate(endpoint) => {
             let upload = Upload::read(&server, body).await?;
             return answer::respond(server, endpoint, upload).await;
         }
-        Route::Health => service.health()?.to_string(),
-        Route::Models => json!({"object": "list", "data": [service.describe()]}).to_string(),
-        Route::Model => service.describe().to_string(),
+        Route::Health => {
+            let health =
+                service.iter().map(Service::health).chain(embedding_service.iter().map(EmbeddingService::health));
+            health.collect::<Result<Vec<_>, _>>()?[0].to_string()
+        }
+        Route::Models => json!({"object": "list", "data": Vec::from_iter(models())}).to_string(),
+        Route::Model => {
+            let is_named =
+                |model: &Value| model["id"].as_str().is_some_and(|id| path.ends_with(&format!("/models/{id}")));
+            models().find(is_named).or(models().next()).unwrap_or_default().to_string()
+        }
         Route::Tokenize => {
             let upload = Upload::read(&server, body).await?;
-            answer::prepare(server, move |server, _place| Ok(server.options.service.tokenize(upload.bytes())?)).await?
+            let tokenize = move |server: &Server, _place| match &server.options.service {
+                Some(service) => Ok(service.tokenize(upload.bytes())?),
+                None => Ok(server.options.embeddings()?.tokenize(upload.bytes())?),
+            };
+            answer::prepare(server, tokenize).await?
         }
         Route::Embeddings => {
-            return Err(Refusal::new(StatusCode::NOT_IMPLEMENTED, "not_supported", "pudu does not make embeddings"));
+            let upload = Upload::read(&server, body).await?;
+            embeddings::respond(server, upload).await?
         }
     };
     Ok(response::json(json))

@@ -12,6 +12,7 @@ mod stream;
 pub(crate) mod tests;
 mod tokenizer;
 mod vocabulary;
+mod wordpiece;
 
 pub(crate) use chat::ANSWER_TAGS;
 pub use chat::{ChatOptions, ChatTemplate, Message, Part, RenderJob, RenderLimits, Rendered, Role, Sandbox, ToolCall};

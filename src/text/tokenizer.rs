@@ -11,6 +11,7 @@ use super::merge::{Merger, Merges};
 use super::special::{Fragment, Specials};
 use super::split::{self, Splitter, Whole};
 use super::vocabulary::{Kind, Packed, Spelling, Vocabulary};
+use super::wordpiece::WordPiece;
 use crate::gguf::{Gguf, Metadata, quoted};
 
 /// Keeps every offset within 32 bits, however the text is spelled.
@@ -32,9 +33,13 @@ pub struct Tokenizer {
     merges: Merges,
     /// The merge model of the whole vocabulary.
     merger: OnceLock<Result<Merger>>,
+    /// Takes the place of the splitter and the merges.
+    wordpiece: Option<WordPiece>,
     texts_encoded: AtomicUsize,
     ends: Vec<u32>,
     add_bos: bool,
+    /// What ends a text that is embedded.
+    closing: Option<u32>,
     /// SentencePiece starts every run of text with a space.
     add_space: bool,
     /// Mistral's tokenizers from v2 on leave that space out after a control token.
@@ -54,24 +59,26 @@ impl Tokenizer {
         let pattern = metadata.string("tokenizer.ggml.pre")?.unwrap_or_default();
         let sentencepiece = model == "llama";
         let gemma4 = model == "gemma4" || model == "gpt2" && pattern == "gemma4";
+        let bert = model == "bert";
         let spelling = match model {
-            _ if sentencepiece || gemma4 => Spelling::Characters,
+            _ if sentencepiece || gemma4 || bert => Spelling::Characters,
             "gpt2" => Spelling::Bytes,
             _ => bail!("unsupported tokenizer {} (tokenizer.ggml.model)", quoted(model)),
         };
         let vocabulary = Vocabulary::new(metadata, spelling, template)?;
         let splitter = match pattern {
-            _ if sentencepiece => Splitter::none(),
+            _ if sentencepiece || bert => Splitter::none(),
             _ if gemma4 => Splitter::lines()?,
             "" | "default" => Splitter::named(split::recognise(&vocabulary))?,
             _ => Splitter::named(pattern)?,
         };
         let len = vocabulary.kinds.len();
-        let merges = if sentencepiece { Merges::scored(metadata, len)? } else { Merges::listed(metadata)? };
+        let merges = if sentencepiece || bert { Merges::scored(metadata, len)? } else { Merges::listed(metadata)? };
 
         let id = |name| token_id(metadata, name, len);
         let usual = |id: u32| (sentencepiece && (id as usize) < len).then_some(id);
-        let bos = id("bos")?.or(usual(1));
+        let wordpiece = bert.then(|| WordPiece::new(metadata, &vocabulary, id)).transpose()?;
+        let bos = wordpiece.as_ref().map(|pieces| pieces.cls).or(id("bos")?).or(usual(1));
         let eos = id("eos")?.or(usual(2));
         let mut ends = vocabulary.ends.clone();
         ends.extend(eos);
@@ -86,6 +93,8 @@ impl Tokenizer {
         // Early Gemma 4 files deny that they need one.
         let add_bos = metadata.bool("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos) || gemma4 && bos.is_some();
         ensure!(!add_bos || bos.is_some(), "the tokenizer asks for a BOS but lacks tokenizer.ggml.bos_token_id");
+        let closing = eos.filter(|_| matches!(metadata.bool("tokenizer.ggml.add_eos_token"), Ok(Some(true))));
+        let closing = wordpiece.as_ref().map(|pieces| pieces.sep).or(closing);
         let add_space = sentencepiece && metadata.bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
 
         // No key says that tokens strip, so the name of the model has to.
@@ -100,9 +109,11 @@ impl Tokenizer {
             splitter,
             merges,
             merger: OnceLock::new(),
+            wordpiece,
             texts_encoded: AtomicUsize::new(0),
             ends,
-            add_bos,
+            add_bos: add_bos || bert,
+            closing,
             add_space,
             space_after_marker,
         })
@@ -111,7 +122,7 @@ impl Tokenizer {
     /// Builds what makes every later text quick to encode. It takes longer than loading a model does, so without
     /// this call it is put off until many texts have come.
     pub fn prepare(&self) -> Result<()> {
-        self.whole_merger().map(drop)
+        if self.wordpiece.is_some() { Ok(()) } else { self.whole_merger().map(drop) }
     }
 
     fn whole_merger(&self) -> Result<&Merger> {
@@ -157,6 +168,10 @@ impl Tokenizer {
 
     /// A number of tokens that `text` has at least, found without encoding it.
     pub fn fewest_tokens(&self, text: &str) -> usize {
+        if self.wordpiece.is_some() {
+            // A word of any length may be one unknown token.
+            return 0;
+        }
         let bos = self.bos.map(|id| self.vocabulary.text(id)).filter(|bos| !bos.is_empty());
         let text = bos.map_or(text, |bos| text.trim_start_matches(bos));
         let swallowed = if self.specials.strip { text.bytes().filter(|&byte| byte <= b' ').count() } else { 0 };
@@ -164,19 +179,33 @@ impl Tokenizer {
         (text.len() - swallowed) / shrinking / self.vocabulary.longest
     }
 
-    /// Control tokens written in `text` count as such. With `bos`, a model that wants a BOS gets exactly one.
+    /// Control tokens written in `text` count as such. With `bos`, a model that wants a BOS gets exactly one,
+    /// and WordPiece gets its `[CLS]` and `[SEP]`.
     pub fn encode(&self, text: &str, bos: bool) -> Result<Vec<u32>> {
         self.encode_guarded(text, &[], bos)
     }
 
     /// With a BOS if the model wants one; control tokens written in `text` stay text.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_guarded(text, &Vec::from_iter(0..text.len()), true)
+        self.encode_typed(text, true)
+    }
+
+    /// As [`Tokenizer::encode`], but control tokens written in `text` stay text.
+    pub(crate) fn encode_typed(&self, text: &str, bos: bool) -> Result<Vec<u32>> {
+        self.encode_guarded(text, &Vec::from_iter(0..text.len()), bos)
+    }
+
+    /// The tokens before and after a text that is embedded.
+    pub(crate) fn frame(&self) -> [Option<u32>; 2] {
+        [self.bos.filter(|_| self.add_bos), self.closing]
     }
 
     /// As [`Tokenizer::encode`], but a marker that starts at one of the offsets in `typed` stays text.
     pub(super) fn encode_guarded(&self, text: &str, typed: &[usize], bos: bool) -> Result<Vec<u32>> {
         ensure!(text.len() <= MAX_TEXT_BYTES, "the text is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20);
+        if let Some(pieces) = &self.wordpiece {
+            return Ok(pieces.encode(text, self.specials.find(&self.vocabulary, text, typed), bos));
+        }
         let mut words = Packed::<String>::default();
         // Each with the number of words before it.
         let mut tokens = Vec::new();

@@ -1,6 +1,10 @@
 package pudu
 
 import kotlinx.coroutines.flow.Flow
+import org.json.JSONObject
+
+/** A request stays well within the library's limit, and its response small. */
+private const val TEXTS_IN_A_REQUEST = 256
 
 /** A model. Any thread may use it. Before [initialize] and after [close], using it is an [IllegalStateException]. */
 class Engine(val engineConfig: EngineConfig) : AutoCloseable {
@@ -51,7 +55,28 @@ class Engine(val engineConfig: EngineConfig) : AutoCloseable {
         samplerConfig: SamplerConfig? = null,
     ): Flow<String> = workFlow(this) { work, emit -> complete(work, prompt, maxOutputTokens, samplerConfig, emit) }
 
-    /** The length of [text] as a prompt of [complete]. */
+    /**
+     * A vector of length 1 for each text, from an embedding model. The dot product of two says how alike they are.
+     *
+     * @param truncate Leaves out the end of a text that is too long, which is otherwise an error.
+     * @param dimensions Keeps only so many of the first numbers, for a model that was trained for that.
+     */
+    @JvmOverloads
+    fun embed(texts: List<String>, truncate: Boolean = false, dimensions: Int? = null): List<FloatArray> =
+        texts.chunked(TEXTS_IN_A_REQUEST).flatMap { some ->
+            val request = jsonOf("input" to some, "truncate" to truncate, "dimensions" to dimensions)
+            Native.embed(handle(), request.toBytes()).toJsonObject().items("data").map { item ->
+                val numbers = (item as JSONObject).getJSONArray("embedding")
+                FloatArray(numbers.length()) { numbers.getDouble(it).toFloat() }
+            }
+        }
+
+    /** The same for one text. Many short ones are faster in a list. */
+    @JvmOverloads
+    fun embed(text: String, truncate: Boolean = false, dimensions: Int? = null): FloatArray =
+        embed(listOf(text), truncate, dimensions).single()
+
+    /** The length of [text] as a prompt of [complete], or as a text to [embed]. */
     fun countTokens(text: String): Int = Native.countTokens(handle(), jsonOf("prompt" to text).toBytes())
 
     /**

@@ -22,6 +22,9 @@ sealed class Backend {
  */
 data class ModelDescriptor @JvmOverloads constructor(val fd: Int, val offset: Long = 0, val length: Long = -1)
 
+/** Which of a text's tokens its embedding comes from: all, the first or the last. */
+enum class Pooling { MEAN, CLS, LAST }
+
 /**
  * What to load, and how. It needs either [modelPath] or [modelDescriptor].
  *
@@ -34,6 +37,7 @@ data class ModelDescriptor @JvmOverloads constructor(val fd: Int, val offset: Lo
  * @property draftModelPath What guesses ahead: a smaller model with the same vocabulary, Gemma 4's assistant or an MTP
  *   block. It changes only the speed.
  * @property speculate Without it nothing guesses ahead, and a model's own MTP block is not loaded.
+ * @property pooling Replaces an embedding model's own. Any other model then embeds, and no longer answers.
  */
 data class EngineConfig @JvmOverloads constructor(
     val modelPath: String? = null,
@@ -46,6 +50,7 @@ data class EngineConfig @JvmOverloads constructor(
     val chatTemplate: String? = null,
     val draftModelPath: String? = null,
     val speculate: Boolean = true,
+    val pooling: Pooling? = null,
 ) {
     init {
         require((modelPath == null) != (modelDescriptor == null)) { "give either modelPath or modelDescriptor" }
@@ -62,6 +67,7 @@ data class EngineConfig @JvmOverloads constructor(
         "chat_template" to chatTemplate,
         "draft_model" to draftModelPath,
         "no_speculation" to true.takeUnless { speculate },
+        "pooling" to pooling?.name?.lowercase(),
     )
 
     /** Android points `java.io.tmpdir` at the app's own cache. Elsewhere that folder is shared with other users. */

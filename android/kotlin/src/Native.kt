@@ -20,6 +20,8 @@ internal object Native {
 
     @JvmStatic external fun countTokens(engine: Long, request: ByteArray): Int
 
+    @JvmStatic external fun embed(engine: Long, request: ByteArray): ByteArray
+
     @JvmStatic external fun release(engine: Long)
 
     @JvmStatic external fun close(engine: Long)

@@ -1,10 +1,13 @@
 //! The phases of an attention layer between its projections.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use super::buffer::Buffer;
 use super::cache::Cache;
 use super::kernel::{Curve, Kernels, MAX_QUERIES, Queries, vector};
+use super::packing::Spot;
 use super::team::Grid;
 use super::workspace::Workspace;
 use crate::backend::{KEYS, Row, Segment, Span, VALUES};
@@ -66,6 +69,8 @@ pub struct Step<'a> {
     pub attention: &'a Attention,
     pub angles: Option<&'a Angles>,
     pub segment: &'a Segment,
+    /// One for each row, if the segment stands for several that are packed into the cache.
+    pub spots: Option<&'a [Spot]>,
 }
 
 impl Step<'_> {
@@ -94,7 +99,7 @@ impl Step<'_> {
                         self.rotate(token, row);
                     }
                     kernels.encode(placing.shape.types[side], row, &mut encoded[..placing.shape.head_bytes(side)]);
-                    placing.put(memory, side, self.segment.position + token, encoded);
+                    placing.put(memory, side, self.place(token), encoded);
                 }
             }
         });
@@ -102,7 +107,7 @@ impl Step<'_> {
 
     /// Writes a row of all heads' results for each token.
     pub fn attend(self, workspace: &mut Workspace, queries: Columns, cache: &Cache, out: &mut [f32]) {
-        let Attention { heads, kv_heads, head_size: size, gated, window, scale, .. } = *self.attention;
+        let Attention { heads, kv_heads, head_size: size, gated, scale, .. } = *self.attention;
         let (kernels, stride) = (workspace.kernels, if gated { 2 * size } else { size });
         let padded = cache.placing.size;
         let (tile_tokens, tile_heads) = self.tile(queries.tokens(), workspace.team.threads());
@@ -115,16 +120,19 @@ impl Step<'_> {
             let mut visible = [const { 0..0 }; MAX_QUERIES];
             for (query, row) in prepared.chunks_exact_mut(padded).enumerate() {
                 let ((token, head), (row, padding)) = (place(query), row.split_at_mut(size));
-                let next = self.segment.position + token + 1;
-                let end = if self.segment.two_way { self.segment.end() } else { next };
                 prepare(kernels, queries.get(token, head * stride, size), self.attention.query_norm.as_ref(), row);
                 self.rotate(token, row);
                 vector::scale(row, scale);
                 padding.fill(0.0);
-                visible[query] = window.map_or(0, |window| next.saturating_sub(window))..end;
+                visible[query] = self.visible(token);
             }
-            let ready = Queries { floats: prepared, visible: &visible[..count] };
-            kernels.attend(cache.head(first_head / (heads / kv_heads)), ready, spare, results);
+            let mut floats = 0..0;
+            // What lies between packed segments is stale, and must not be read.
+            for visible in visible[..count].chunk_by(|earlier, later| later.start < earlier.end) {
+                floats = floats.end..floats.end + visible.len() * padded;
+                let ready = Queries { floats: &prepared[floats.clone()], visible };
+                kernels.attend(cache.head(first_head / (heads / kv_heads)), ready, spare, &mut results[floats.clone()]);
+            }
             for (query, result) in results.chunks_exact(padded).enumerate() {
                 let (token, head) = place(query);
                 let out = &mut tile.row(token)[(head - first_head) * size..][..size];
@@ -137,6 +145,21 @@ impl Step<'_> {
                 }
             }
         });
+    }
+
+    fn place(self, token: usize) -> usize {
+        self.spots.map_or(self.segment.position + token, |spots| spots[token].place)
+    }
+
+    fn visible(self, token: usize) -> Range<usize> {
+        let place = self.place(token);
+        let reach = self.attention.window.map_or(usize::MAX, |window| window - 1);
+        let oldest = place.saturating_sub(reach);
+        match self.spots.map(|spots| &spots[token].sight) {
+            Some(sight) => sight.start.max(oldest)..sight.end.min((place + 1).saturating_add(reach)),
+            None if self.segment.two_way => oldest..self.segment.end(),
+            None => oldest..place + 1,
+        }
     }
 
     /// Tokens and heads in one part: as many queries as can share a cache while every thread has work.

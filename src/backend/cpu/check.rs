@@ -214,9 +214,10 @@ fn norm(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
 
 fn activation(kernels: &dyn Kernels, rng: &mut Rng) -> Outcome {
     type Exact = fn(f64) -> f64;
-    let curves: [(Curve, Exact); 4] = [
+    let curves: [(Curve, Exact); _] = [
         (Curve::Silu, |x| x / (1.0 + (-x).exp())),
         (Curve::Gelu, |x| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x * x * x)).tanh())),
+        (Curve::GeluExact, |x| x * crate::backend::normal::share(x)),
         (Curve::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
         (Curve::SoftCap(30.0), |x| 30.0 * (x / 30.0).tanh()),
     ];

@@ -9,6 +9,7 @@ mod companion;
 mod head;
 mod kernel;
 mod offload;
+mod packing;
 mod pass;
 mod recurrent;
 mod slots;

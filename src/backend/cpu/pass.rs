@@ -5,11 +5,12 @@ use std::ops::Range;
 use super::attention::{Angles, Columns, Step};
 use super::buffer::Buffer;
 use super::kernel::{Curve, vector};
+use super::packing::Spot;
 use super::recurrent::{self, Recurrent};
 use super::slots::{Kept, Slots};
 use super::workspace::{Factor, SharedRow, Workspace};
 use crate::backend::{Batch, Segment};
-use crate::model::{KeyValueSource, Linear, Mixer, Model, Norm};
+use crate::model::{KeyValueSource, Layer, Linear, Mixer, Model, Norm};
 
 /// Consecutive rows of a batch.
 pub struct Tokens<'a> {
@@ -41,6 +42,8 @@ pub struct Pass {
     /// For each of the model's layers, its convolution's weights as `[tap][channel]`.
     pub taps: Vec<Vec<f32>>,
     pub angles: Vec<Angles>,
+    /// For each row of a transient stage's batch.
+    pub spots: Vec<Spot>,
     pub projected: Buffer<f32>,
     pub convolved: Buffer<f32>,
     pub mixed: Buffer<f32>,
@@ -55,6 +58,9 @@ impl Pass {
             let Some(id) = rows[index].token else { return };
             embedding.tokens.decode_row(id as usize, row);
             vector::scale(row, embedding.scale);
+            if let Some(bias) = &embedding.bias {
+                vector::add(row, bias);
+            }
             if let Some(positions) = &embedding.positions {
                 positions.decode_row(rows[index].rotary[0] as usize, &mut spare[..row.len()]);
                 vector::add(row, spare);
@@ -85,7 +91,8 @@ impl Pass {
 
         let first = ffn.gate.as_ref().unwrap_or(&ffn.up);
         let factor = if ffn.gate.is_some() { Factor::Product(&ffn.up) } else { Factor::One };
-        self.workspace.load(tokens.hidden, Some(&layer.ffn_norm), &[first, &ffn.up]);
+        let norm = self.norm_for_input(layer, &layer.ffn_norm, tokens.hidden);
+        self.workspace.load(tokens.hidden, norm, &[first, &ffn.up]);
         self.workspace.gate(first, ffn.activation.into(), factor, &ffn.down);
         self.add_residual(&ffn.down, layer.ffn_post_norm.as_ref(), layer.residual_scale, tokens.hidden);
 
@@ -101,12 +108,13 @@ impl Pass {
 
     /// Runs the layer's mixer up to its output projection and returns how many values that left in `mixed`.
     /// Unless they are `wanted`, the layer may do no more than remember the tokens.
-    pub fn mix(&mut self, model: &Model, index: usize, tokens: &Tokens, wanted: bool) -> usize {
+    pub fn mix(&mut self, model: &Model, index: usize, tokens: &mut Tokens, wanted: bool) -> usize {
         let layer = &model.layers[index];
+        let norm = self.norm_for_input(layer, &layer.mixer_norm, tokens.hidden);
         let workspace = &mut self.workspace;
         let skipped = usize::from(!wanted && matches!(layer.mixer, Mixer::Attention(_)));
         let inputs = &layer.mixer.inputs()[skipped..];
-        workspace.load(tokens.hidden, Some(&layer.mixer_norm), inputs);
+        workspace.load(tokens.hidden, norm, inputs);
         let projected = &*workspace.project(inputs, &mut self.projected);
         let stride = SharedRow::width(inputs);
         let width = layer.mixer.output().weight.columns();
@@ -123,8 +131,9 @@ impl Pass {
                     recurrent.run(workspace, rows, &mut self.convolved, mixed);
                 }
                 Mixer::Attention(attention) => {
+                    let angles = attention.rope.map(|rope| &self.angles[rope]);
                     let step =
-                        Step { attention, angles: attention.rope.map(|rope| &self.angles[rope]), segment: &segment };
+                        Step { attention, angles, segment: &segment, spots: self.spots.get(segment.rows.clone()) };
                     let owner = layer.mixer.shared_cache().unwrap_or(self.first_index + index);
                     let mut cache = self.slots.cache(segment.slot, owner);
                     if let KeyValueSource::Own(own) = &attention.source {
@@ -150,6 +159,16 @@ impl Pass {
             let unused = &mut self.mixed[..rows.len() / stride * mixer.output().weight.columns()];
             recurrent.run(&mut self.workspace, rows, &mut self.convolved, unused);
         }
+    }
+
+    /// Applies `norm` to `hidden` if it replaces that, and else leaves it for the block's input.
+    fn norm_for_input<'a>(&mut self, layer: &Layer, norm: &'a Norm, hidden: &mut [f32]) -> Option<&'a Norm> {
+        if !layer.norms_replace {
+            return Some(norm);
+        }
+        let kernels = self.workspace.kernels;
+        self.workspace.each_row(hidden, norm.weight.len(), |_, row, _| kernels.normalise(norm, row));
+        None
     }
 
     /// `hidden += scale * norm(linear(input))`.

@@ -11,6 +11,7 @@ use crate::model::Model;
 
 pub struct Slots {
     first_layer: usize,
+    transient: bool,
     shapes: Vec<StateShape>,
     /// For each slot a buffer for each layer, or none while the slot is closed. Recurrent state is followed by
     /// its snapshot and its journal.
@@ -31,7 +32,13 @@ pub struct Kept<'a> {
 
 impl Slots {
     pub fn new(model: &Model, span: &Span) -> Slots {
-        Slots { first_layer: span.layers.start, shapes: span.shapes(model), buffers: Vec::new(), saved: Vec::new() }
+        Slots {
+            first_layer: span.layers.start,
+            transient: span.transient,
+            shapes: span.shapes(model),
+            buffers: Vec::new(),
+            saved: Vec::new(),
+        }
     }
 
     /// Reserves a slot's addresses, unless it has them.
@@ -58,7 +65,7 @@ impl Slots {
     }
 
     fn layer(&mut self, slot: usize, layer: usize) -> (StateShape, &mut [u8]) {
-        let index = layer - self.first_layer;
+        let index = if self.transient { 0 } else { layer - self.first_layer };
         (self.shapes[index], &mut self.buffers[slot][index])
     }
 

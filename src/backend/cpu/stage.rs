@@ -10,6 +10,7 @@ use super::attention::Angles;
 use super::buffer::Buffer;
 use super::head::{Finisher, coarse_head_bytes};
 use super::kernel::Isa;
+use super::packing;
 use super::pass::{Pass, Tokens};
 use super::recurrent;
 use super::slots::Slots;
@@ -40,6 +41,7 @@ impl CpuStage {
             first_index: 0,
             taps: model.layers.iter().map(|layer| recurrent::by_tap(&layer.mixer)).collect(),
             angles: if span.layers.is_empty() && !span.companion { Vec::new() } else { Angles::all(&model, &span)? },
+            spots: Vec::new(),
             projected: Buffer::new(span.batch * sizes.projected)?,
             convolved: Buffer::new(span.batch * sizes.projected)?,
             mixed: Buffer::new(span.batch * sizes.columns)?,
@@ -115,16 +117,17 @@ impl Stage for CpuStage {
         }
 
         let finished = batch.finished(model.width);
-        let mut tokens =
-            Tokens { segments: batch.segments, rows: 0..count, hidden: batch.hidden, per_layer: batch.per_layer };
+        let runs = self.span.transient.then(|| packing::pack(batch.segments, self.span.batch, &mut pass.spots));
+        let segments = runs.as_deref().unwrap_or(batch.segments);
+        let mut tokens = Tokens { segments, rows: 0..count, hidden: batch.hidden, per_layer: batch.per_layer };
         let layers = companion.map_or(self.span.layers.clone(), |_| 0..model.layers.len());
         let last_stateful = model.last_stateful_layer();
         for index in layers.start..layers.end.min(last_stateful) {
             pass.layer(model, index, &mut tokens);
         }
-        let (silent, mut wanted) = tokens.split(model, count - finished);
+        let (mut silent, mut wanted) = tokens.split(model, count - finished);
         if layers.contains(&last_stateful) && !silent.rows.is_empty() {
-            pass.mix(model, last_stateful, &silent, false);
+            pass.mix(model, last_stateful, &mut silent, false);
         }
         if finished > 0 {
             for index in layers.start.max(last_stateful)..layers.end {

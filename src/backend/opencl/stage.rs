@@ -84,7 +84,11 @@ impl GpuStage {
     }
 
     fn run(&mut self, batch: &mut Batch) -> Result<()> {
-        for segment in batch.segments {
+        let count = batch.rows.len();
+        // The table keeps packed segments apart, so one launch takes them all.
+        let whole = [Segment { slot: 0, rows: 0..count, position: 0, two_way: true }];
+        let segments = if self.plan.table.packed { &whole } else { batch.segments };
+        for segment in segments {
             self.with_slot(segment.slot, |states, context| {
                 states.iter_mut().try_for_each(|state| state.reserve(context, segment.end()).map(drop))
             })?;
@@ -92,8 +96,7 @@ impl GpuStage {
         let Plan { table, model, companion, .. } = &mut self.plan;
         let course = companion.as_mut().filter(|_| batch.for_companion).unwrap_or(model);
         let Course { hidden, per_layer, steps, outputs_from, norm, normed, head } = course;
-        let count = batch.rows.len();
-        let all = Pass { rows: 0..count, segments: batch.segments, slots: &self.slots };
+        let all = Pass { rows: 0..count, segments, slots: &self.slots };
         let outputs = Pass { rows: count - batch.outputs..count, ..all };
         let finished = Pass { rows: count - batch.finished(normed.width)..count, ..all };
         Transfers::run(&self.context, |transfers| {

@@ -40,6 +40,7 @@ impl Rig {
             layers: 0..0,
             head: true,
             companion: false,
+            transient: false,
             context: 8,
             batch: 8,
             cache: Default::default(),

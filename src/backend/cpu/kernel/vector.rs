@@ -3,6 +3,7 @@
 use half::f16;
 
 use super::simd::Floats;
+use crate::backend::normal;
 use crate::model::{Activation, Norm, Pairing};
 
 /// The most lanes of any instruction set.
@@ -12,6 +13,7 @@ pub const MAX_LANES: usize = 16;
 pub enum Curve {
     Silu,
     Gelu,
+    GeluExact,
     Sigmoid,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
@@ -22,6 +24,7 @@ impl From<Activation> for Curve {
         match activation {
             Activation::Silu => Curve::Silu,
             Activation::Gelu => Curve::Gelu,
+            Activation::GeluExact => Curve::GeluExact,
         }
     }
 }
@@ -49,6 +52,14 @@ fn curve_of<S: Floats>(s: S, curve: Curve, x: S::F) -> S::F {
         Curve::Gelu => {
             const SLOPE: f32 = -1.595_769_2;
             (x, s.mul(x, s.fma(s.mul(x, x), s.splat(0.044_715 * SLOPE), s.splat(SLOPE))))
+        }
+        Curve::GeluExact => {
+            let square = s.mul(x, x);
+            let mut slope = s.splat(-normal::LOGIT[4]);
+            for term in (0..4).rev() {
+                slope = s.fma(slope, square, s.splat(-normal::LOGIT[term]));
+            }
+            (x, s.mul(x, slope))
         }
         Curve::Sigmoid => (s.splat(1.0), s.mul(x, s.splat(-1.0))),
         Curve::SoftCap(cap) => (s.splat(2.0 * cap), s.mul(x, s.splat(-2.0 / cap))),

@@ -6,6 +6,7 @@ use anyhow::Result;
 use fastrand::Rng;
 
 use super::{dot, logistic, lossless_row, normed, random, random_norm, rows_error, rowwise, upload};
+use crate::backend::normal;
 use crate::backend::opencl::buffer::{Buffer, Rows, UNIT};
 use crate::backend::opencl::ops::prepare::{Format, Prepared, Source, upload_norm};
 use crate::backend::opencl::ops::product::{self, Finish, Product};
@@ -114,12 +115,13 @@ impl Case<'_> {
             |value: &dyn Fn(f32, f32) -> f32| y.iter().zip(&before).map(|(&y, &other)| value(y, other)).collect();
         // The odd row at the end is gated with a row of zeros.
         let gated = y.chunks(rows).flat_map(|y| y.chunks(2)).map(|y| y[0] * logistic(y[0]) * y.get(1).unwrap_or(&0.0));
-        let cases: [(Finish, Vec<f32>); 5] = [
+        let cases: [(Finish, Vec<f32>); _] = [
             (Finish::Store { scale: 0.5, soft_cap: None }, each(&|y, _| 0.5 * y)),
             (Finish::Store { scale: 0.5, soft_cap: Some(20.0) }, each(&|y, _| 20.0 * (0.5 * y / 20.0).tanh())),
             (Finish::Add { scale: 0.25, after: 3.0 }, each(&|y, out| (out + 0.25 * y) * 3.0)),
             (Finish::Activate(Activation::Gelu, Some((&factors, 0))), each(&|y, factor| gelu(y) * factor)),
             (Finish::Gate(Activation::Silu), gated.collect()),
+            (Finish::Activate(Activation::GeluExact, None), each(&|y, _| y * normal::share(y.into()) as f32)),
         ];
         cases.into_iter().take(self.finishes).try_fold(0.0, |worst: f32, (finish, want)| {
             let out = upload(context, &before[..want.len()], want.len() / tokens)?;

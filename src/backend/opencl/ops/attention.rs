@@ -61,12 +61,13 @@ impl Heads<'_> {
         let value_norm = upload(own.and_then(|own| own.value_norm.as_ref()))?;
         let rotation = attention.rope.map(|rope| table.rotations[rope]).unwrap_or_default();
         let window = attention.window.unwrap_or(usize::MAX).min(capacity);
+        let ahead = if table.packed { window } else { capacity };
         let Attention { heads, kv_heads, head_size, gated, scale, .. } = *attention;
         let fixed = [
             &Bundle::arguments(table)[..],
             &arguments![qkv, qkv.stride(), heads, kv_heads, gated],
             &arguments![query_norm.as_ref(), key_norm.as_ref(), value_norm.as_ref()],
-            &arguments![rotation.at, rotation.pairs, rotation.halves, scale, capacity, window, parts, out],
+            &arguments![rotation.at, rotation.pairs, rotation.halves, scale, capacity, window, ahead, parts, out],
         ]
         .concat();
         let bind =

@@ -36,11 +36,12 @@ pub enum Finish<'a> {
 impl Finish<'_> {
     pub const PLAIN: Finish<'static> = Finish::Store { scale: 1.0, soft_cap: None };
 
-    /// The kernel's `mode`, `a` and `b`. An activation is `y * logistic(y * (a + b * y²))`.
+    /// The kernel's `mode`, `a` and `b`. An activation is `y * logistic(y * (a + b * y²))`, or exact GELU if `a` is 0.
     fn parameters(self) -> (usize, [f32; 2]) {
         let curve = |activation| match activation {
             Activation::Silu => [1.0, 0.0],
             Activation::Gelu => [1.0, 0.044715].map(|term| term * (8.0 / std::f32::consts::PI).sqrt()),
+            Activation::GeluExact => [0.0, 0.0],
         };
         match self {
             Finish::Store { scale, soft_cap } => (0, [scale, soft_cap.unwrap_or(0.0)]),

@@ -10,7 +10,12 @@ use crate::backend::opencl::context::Context;
 use crate::backend::{FEW_ROWS, Row, Segment};
 use crate::model::{Pairing, Rope};
 
+/// A row's values before its rotations.
+const PLACES: usize = 3;
+
 pub struct Table {
+    /// The segments lie side by side in one cache, each row in the place of its number.
+    pub packed: bool,
     pub buffer: Buffer,
     /// Values for each row.
     pub stride: usize,
@@ -44,25 +49,26 @@ impl Table {
         for rope in ropes {
             let frequencies = rope.frequencies_for(context_length);
             let halves = rope.pairing == Pairing::Halves;
-            rotations.push(Rotation { at: 2 + 2 * pairs.len(), pairs: frequencies.len(), halves });
+            rotations.push(Rotation { at: PLACES + 2 * pairs.len(), pairs: frequencies.len(), halves });
             pairs.extend(frequencies.iter().enumerate().map(|(pair, radians)| Pair {
                 axis: rope.axis(pair),
                 step: ((radians / TAU).rem_euclid(1.0) * 2f64.powi(64)) as u64,
                 magnitude: rope.magnitude,
             }));
         }
-        let stride = 2 + 2 * pairs.len();
+        let stride = PLACES + 2 * pairs.len();
         let buffer = Buffer::new(context, rows * stride * size_of::<u32>())?;
-        Ok(Table { buffer, stride, rotations, pairs, values: Vec::with_capacity(FEW_ROWS * stride) })
+        Ok(Table { packed: false, buffer, stride, rotations, pairs, values: Vec::with_capacity(FEW_ROWS * stride) })
     }
 
     /// Queues the table for a batch.
     pub fn write<'a>(&'a mut self, transfers: &Transfers<'a>, segments: &[Segment], rows: &[Row]) -> Result<()> {
         self.values.clear();
         for segment in segments {
-            for (place, row) in (segment.position..).zip(&rows[segment.rows.clone()]) {
-                let sight = if segment.two_way { segment.end() } else { place + 1 };
-                self.values.extend([place as u32, sight as u32]);
+            let origin = if self.packed { segment.rows.start } else { 0 };
+            for (place, row) in (origin + segment.position..).zip(&rows[segment.rows.clone()]) {
+                let horizon = if segment.two_way { origin + segment.end() } else { place + 1 };
+                self.values.extend([place, origin, horizon].map(|place| place as u32));
                 for pair in &self.pairs {
                     let fraction = pair.step.wrapping_mul(row.rotary[pair.axis].into()) as i64;
                     let (sin, cos) = ((fraction as f64 * (TAU / 2f64.powi(64))) as f32).sin_cos();

@@ -38,6 +38,7 @@ impl Builder<'_> {
         let Some(cache) = owner.checked_sub(self.span.layers.start) else {
             bail!("a layer is parted from the cache of layer {owner}")
         };
+        let cache = if self.span.transient { 0 } else { cache };
         let [keys, values] = State::sizes(StateShape::Attention(held), held.capacity);
         Buffer::check_size(&self.device.context, keys.max(values))
             .map_err(|error| error.see(&[Setting::Context]))

@@ -70,7 +70,8 @@ impl Plan {
         let has_inputs = model.per_layer_width() > 0 && !span.layers.is_empty();
         let per_layer = has_inputs.then(|| rows(model.per_layer_width())).transpose()?;
         let hidden = rows(model.width)?;
-        let table = Table::new(&device.context, &model.ropes, span.context, span.batch)?;
+        let mut table = Table::new(&device.context, &model.ropes, span.context, span.batch)?;
+        table.packed = span.transient;
         let mut builder = Builder {
             device,
             model,
@@ -130,6 +131,8 @@ enum Use {
     /// The residual, when it is not in the plan's own buffer.
     Residual,
     AttentionParts,
+    /// Never written.
+    Zeros,
 }
 
 struct Builder<'a> {
@@ -173,13 +176,15 @@ impl Builder<'_> {
 
     fn layer(&mut self, index: usize, per_layer: Option<&Rows>) -> Result<()> {
         let layer = &self.model.layers[index];
-        let mixed = self.mixer(index, (&self.hidden.clone(), Some(&layer.mixer_norm)))?;
+        let norm = self.norm_for_input(layer, &layer.mixer_norm)?;
+        let mixed = self.mixer(index, (&self.hidden.clone(), norm))?;
         if index == self.model.last_stateful_layer() {
             self.outputs_from = self.outputs_from.min(self.steps.len());
         }
         self.add(layer.mixer.output(), &mixed, layer.mixer_post_norm.as_ref(), [layer.residual_scale, 1.0])?;
 
-        let inner = self.feed_forward(&layer.ffn, (&self.hidden.clone(), Some(&layer.ffn_norm)))?;
+        let norm = self.norm_for_input(layer, &layer.ffn_norm)?;
+        let inner = self.feed_forward(&layer.ffn, (&self.hidden.clone(), norm))?;
         let after = if layer.per_layer.is_some() { 1.0 } else { layer.output_scale };
         self.add(&layer.ffn.down, &inner, layer.ffn_post_norm.as_ref(), [layer.residual_scale, after])?;
 

@@ -13,7 +13,7 @@ use crate::backend::opencl::program::Program;
 use crate::backend::opencl::recipes;
 use crate::backend::opencl::tuning::Size;
 use crate::backend::opencl::weights::{self, Order, Part};
-use crate::model::{Linear, Norm};
+use crate::model::{Layer, Linear, Norm};
 
 /// A matrix on the device, and where its results go.
 #[derive(Clone, Copy)]
@@ -47,12 +47,27 @@ impl Builder<'_> {
         };
         let term = self.rows(Use::Raw, hidden.width)?;
         self.push_product(&[linear], (x, None), Finish::PLAIN, &term)?;
+        self.postpone(hidden, term, norm, [scale, after])
+    }
+
+    /// Has `norm` applied to the residual if it replaces that, and else leaves it for the block's input.
+    pub(super) fn norm_for_input<'a>(&mut self, layer: &Layer, norm: &'a Norm) -> Result<Option<&'a Norm>> {
+        if !layer.norms_replace {
+            return Ok(Some(norm));
+        }
+        let zeros = self.rows(Use::Zeros, self.hidden.width)?;
+        self.postpone(zeros, self.hidden.clone(), norm, [1.0, 1.0])?;
+        Ok(None)
+    }
+
+    /// Leaves `hidden = (base + scale * norm(term)) * after` to the next product.
+    fn postpone(&mut self, base: Rows, term: Rows, norm: &Norm, [scale, after]: [f32; 2]) -> Result<()> {
         // Every group of a fused product reads the old residual while one writes the new.
         self.moved = !self.moved;
-        self.hidden = if self.moved { self.rows(Use::Residual, hidden.width)? } else { self.first_hidden.clone() };
+        self.hidden = if self.moved { self.rows(Use::Residual, base.width)? } else { self.first_hidden.clone() };
         let folds = is_plain(norm);
         let norm = upload_norm(&self.device.context, norm)?;
-        self.pending = Some((Addition { base: hidden, term, norm, scale, after, sum: self.hidden.clone() }, folds));
+        self.pending = Some((Addition { base, term, norm, scale, after, sum: self.hidden.clone() }, folds));
         Ok(())
     }
 
