@@ -6,12 +6,14 @@ use std::collections::HashSet;
 const MAX_TAG_BYTES: usize = 64;
 
 /// Tokens that end an answer without being named in the metadata, if they are control tokens or a template's markers.
-const END_TEXTS: [&str; 21] = [
+const END_TEXTS: [&str; 23] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|eot|>",
     "<|im_end|>",
     "<|end|>",
+    "<|return|>",
+    "<|call|>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<end_of_turn>",

@@ -76,6 +76,7 @@ impl Splitter {
             "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "midm-2.0" | "lfm2" => {
                 (vec![native(LLAMA3)], Whole::All)
             }
+            "minicpm5" => (vec![regex(r"\p{N}{1,3}"), native(LLAMA3)], Whole::All),
             "dbrx" | "smaug-bpe" => (vec![native(LLAMA3)], Whole::None),
             "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "megrez" | "kormo" | "hunyuan" => {
                 (vec![native(QWEN2)], Whole::None)
@@ -127,6 +128,13 @@ fn regex(pattern: &str) -> tokenizers::Result<PreTokenizer> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn minicpm5_cuts_numbers_out_first_so_that_the_blanks_before_one_stay_together() {
+        let words = |name| Splitter::named(name).unwrap().words("It's  12345٦x").unwrap().collect::<Vec<_>>();
+        assert_eq!(words("minicpm5"), ["It", "'s", "  ", "123", "45٦", "x"]);
+        assert_eq!(words("llama3"), ["It", "'s", " ", " ", "123", "45٦", "x"]);
+    }
 
     /// llama.cpp is no oracle here: it cuts marks off their letters, and knows only ASCII's capitals.
     #[test]

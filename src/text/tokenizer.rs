@@ -85,11 +85,15 @@ impl Tokenizer {
         for name in ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
             ends.extend(id(name)?);
         }
+        // For gpt-oss it ends only one message of an answer.
+        if ["<|return|>", "<|call|>"].iter().all(|&text| ends.iter().any(|&id| vocabulary.text(id) == text)) {
+            ends.retain(|&id| vocabulary.text(id) != "<|end|>");
+        }
         ends.sort_unstable();
         ends.dedup();
 
-        // Without the key, llama.cpp gives a BOS to the very patterns that take words whole.
-        let usually_bos = bos.is_some() && (sentencepiece || splitter.whole == Whole::All);
+        // Without the key, llama.cpp gives a BOS to the patterns that take words whole, but for one.
+        let usually_bos = bos.is_some() && (sentencepiece || splitter.whole == Whole::All && pattern != "minicpm5");
         // Early Gemma 4 files deny that they need one.
         let add_bos = metadata.bool("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_bos) || gemma4 && bos.is_some();
         ensure!(!add_bos || bos.is_some(), "the tokenizer asks for a BOS but lacks tokenizer.ggml.bos_token_id");

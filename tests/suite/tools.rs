@@ -28,7 +28,7 @@ fn prompts(family: &str, lines: &[Value], flags: &[&str]) -> Run {
 fn a_required_call_is_valid_in_each_syntax_and_can_be_answered() {
     let scratch = Scratch::new();
     let file = scratch.file("tools", tools().to_string());
-    for family in ["qwen3", "qwen35", "llama3", "gemma4", "lfm2", "granite3"] {
+    for family in ["qwen3", "qwen35", "llama3", "gemma4", "lfm2", "granite3", "harmony"] {
         let flags = ["--tools", &file, "--tool-choice", "light", "--reasoning", "off"];
         let record = prompts(family, &[json!({"prompt": "Dark."})], &flags).json();
         assert_eq!((&record["stop_reason"], &record["content"]), (&json!("tool_calls"), &Value::Null), "{record}");

@@ -3,6 +3,7 @@
 //! A [`Reader`] follows the tokens, says which may come next, and sorts their bytes into [`Pieces`]. A [`Transcript`]
 //! makes events and a completion of those.
 
+mod channels;
 mod position;
 mod reader;
 mod scanner;

@@ -61,6 +61,7 @@ impl Reader {
         let mut scanner =
             Scanner::new(start, thought, offer.map(|offer| offer.format), is_required || answer.is_some());
         scanner.may_think &= !(is_off && scanner.is_strict);
+        scanner.may_answer = !is_required;
         scanner.may_think_again &= request.reasoning_budget.is_none();
         Ok(Reader {
             position: Position { scanner, translator: None },
@@ -79,7 +80,8 @@ impl Reader {
     /// Whether it may ever refuse a token.
     pub fn restricts(&self) -> bool {
         let scanner = &self.position.scanner;
-        scanner.is_strict || scanner.calls.is_some() || scanner.thought.is_some() && !scanner.may_think_again
+        let limits_thoughts = scanner.thought.is_some() && !scanner.may_think_again;
+        scanner.is_strict || scanner.calls.is_some() || scanner.has_channels() || limits_thoughts
     }
 
     /// Whether it refuses most tokens now. In a thought or in free text it seldom refuses one.

@@ -2,6 +2,7 @@
 
 use arrayvec::ArrayVec;
 
+use super::channels;
 use super::thought::{Start, ThoughtFormat};
 use super::{Part, Pieces};
 use crate::generate::tools::{Format, Place, Rule};
@@ -18,6 +19,9 @@ pub enum Phase {
     Indent,
     Thought,
     Answer,
+    /// Where an answer has channels: after a message, and in the header of the next. Only markers can come.
+    Between,
+    Header,
     /// After this opener. The rest is a translator's.
     Calls(&'static Rule),
 }
@@ -33,10 +37,12 @@ pub struct Scanner {
     pub may_think: bool,
     /// Whether one may open after another.
     pub may_think_again: bool,
+    /// Whether a channel for text may open.
+    pub may_answer: bool,
     /// How much white space a strict opening still takes.
     blanks: u8,
     /// The start of what may be a marker.
-    waiting: ArrayVec<u8, 32>,
+    waiting: ArrayVec<u8, 64>,
 }
 
 impl Scanner {
@@ -46,10 +52,13 @@ impl Scanner {
         calls: Option<&'static Format>,
         is_strict: bool,
     ) -> Scanner {
+        let has_channels = thought.is_some_and(|format| format.has_channels);
         let phase = match start {
             Start::Label => Phase::Label,
             Start::Opened => Phase::Indent,
             Start::MidThought => Phase::Thought,
+            Start::Free if has_channels => Phase::Header,
+            _ if has_channels => Phase::Answer,
             _ if is_strict => Phase::Opening,
             Start::Free | Start::Closed if thought.is_some() || calls.is_some() => Phase::Opening,
             _ => Phase::Answer,
@@ -62,6 +71,7 @@ impl Scanner {
             is_strict,
             may_think,
             may_think_again: !is_strict,
+            may_answer: true,
             blanks: 0,
             waiting: ArrayVec::new(),
         }
@@ -69,6 +79,14 @@ impl Scanner {
 
     pub fn is_thinking(&self) -> bool {
         matches!(self.phase, Phase::Label | Phase::Indent | Phase::Thought)
+    }
+
+    pub fn has_channels(&self) -> bool {
+        self.thought.is_some_and(|format| format.has_channels)
+    }
+
+    fn is_between_texts(&self) -> bool {
+        matches!(self.phase, Phase::Between | Phase::Header)
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -82,8 +100,11 @@ impl Scanner {
             match self.markers().find(|(marker, _)| marker.as_bytes().starts_with(&self.waiting)) {
                 Some((marker, _)) if marker.len() > self.waiting.len() => break,
                 Some((_, next)) => {
-                    pieces.add(Part::Markup, &self.waiting.take());
-                    return self.enter(next);
+                    let marker = self.waiting.take();
+                    if !self.has_channels() {
+                        pieces.add(Part::Markup, &marker);
+                    }
+                    return self.enter(next, pieces);
                 }
                 None if self.release(pieces) => {}
                 None => return false,
@@ -94,9 +115,14 @@ impl Scanner {
 
     /// Takes a control token, which prints nothing. It counts if it has the name of a marker.
     pub fn push_control(&mut self, name: &str, pieces: &mut Pieces) -> bool {
-        let marked = self.markers().find(|&(marker, _)| marker == name);
+        if self.is_between_texts() {
+            return !name.is_empty() && name.bytes().all(|byte| self.push(byte, pieces));
+        }
+        // Spelled out in an answer, it is only text.
+        let end = self.has_channels().then_some((channels::END, Phase::Between));
+        let marked = self.markers().chain(end).find(|&(marker, _)| marker == name);
         match marked {
-            Some((_, next)) => self.flush(pieces) && self.enter(next),
+            Some((_, next)) => self.flush(pieces) && self.enter(next, pieces),
             None => !self.is_strict || self.is_thinking(),
         }
     }
@@ -108,6 +134,29 @@ impl Scanner {
 
     /// Those that can come now, each with what follows it.
     fn markers(&self) -> impl Iterator<Item = (&'static str, Phase)> + use<> {
+        let channels = self.has_channels().then(|| self.channel_markers());
+        let tags = (!self.has_channels()).then(|| self.tags());
+        channels.into_iter().flatten().chain(tags.into_iter().flatten())
+    }
+
+    fn channel_markers(&self) -> impl Iterator<Item = (&'static str, Phase)> + use<> {
+        let Scanner { may_think, may_answer, .. } = *self;
+        let is_header = matches!(self.phase, Phase::Header);
+        let only = match self.phase {
+            Phase::Between => Some((channels::START, Phase::Header)),
+            Phase::Header => may_think.then_some((channels::THOUGHT.opener, Phase::Indent)),
+            _ => self.is_thinking().then_some((channels::END, Phase::Between)),
+        };
+        let texts = channels::TEXT.into_iter().filter(move |_| is_header && may_answer);
+        let rules = self.calls.filter(|_| is_header).into_iter().flat_map(|format| format.rules_from(Place::Start));
+        // A model that wants to think when it may not is not to be pushed into a call.
+        let calls = rules.filter(move |rule| may_think || !rule.reads.starts_with(channels::ANALYSIS));
+        only.into_iter()
+            .chain(texts.map(|text| (text, Phase::Answer)))
+            .chain(calls.map(|rule| (rule.reads, Phase::Calls(rule))))
+    }
+
+    fn tags(&self) -> impl Iterator<Item = (&'static str, Phase)> + use<> {
         let is_opening = matches!(self.phase, Phase::Opening);
         let opener = self.thought.filter(|_| is_opening && (self.may_think || !self.is_strict));
         let opener =
@@ -121,9 +170,12 @@ impl Scanner {
         [opener, label, closer].into_iter().flatten().chain(calls.map(|rule| (rule.reads, Phase::Calls(rule))))
     }
 
-    fn enter(&mut self, phase: Phase) -> bool {
+    fn enter(&mut self, phase: Phase, pieces: &mut Pieces) -> bool {
         let was_thinking = self.is_thinking();
         self.phase = phase;
+        if self.has_channels() && was_thinking != self.is_thinking() {
+            pieces.add(Part::Markup, channels::SHOWN[usize::from(was_thinking)].as_bytes());
+        }
         if was_thinking && !self.is_thinking() {
             self.may_think = self.may_think_again;
             self.blanks = MOST_BLANKS;
@@ -140,7 +192,7 @@ impl Scanner {
             Phase::Opening if is_blank && (self.blanks > 0 || !self.is_strict) => (Phase::Opening, Part::Markup),
             Phase::Label | Phase::Indent if is_blank => (Phase::Indent, Part::Markup),
             _ if self.is_thinking() => (Phase::Thought, Part::Thought),
-            _ if self.is_strict => return false,
+            _ if self.is_strict || self.is_between_texts() => return false,
             _ => (Phase::Answer, Part::Answer),
         };
         self.blanks = self.blanks.saturating_sub(1);

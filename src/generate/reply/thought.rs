@@ -1,5 +1,6 @@
 //! How the families mark a thought, and whether a prompt ends inside one.
 
+use super::channels;
 use crate::text::Tokenizer;
 
 /// So many of a prompt's last tokens hold a marker and the white space after it, even byte by byte.
@@ -12,12 +13,17 @@ pub struct ThoughtFormat {
     pub closer: &'static str,
     /// The closer as the family's template writes it.
     pub closing: &'static str,
+    /// Whether the rest of an answer is in [`channels`] too.
+    pub has_channels: bool,
 }
 
+const TAGS: ThoughtFormat =
+    ThoughtFormat { opener: "<think>", label: "", closer: "</think>", closing: "\n</think>\n\n", has_channels: false };
+
 static FORMATS: [ThoughtFormat; 3] = [
-    ThoughtFormat { opener: "<|channel>", label: "thought", closer: "<channel|>", closing: "\n<channel|>" },
-    ThoughtFormat { opener: "[THINK]", label: "", closer: "[/THINK]", closing: "[/THINK]" },
-    ThoughtFormat { opener: "<think>", label: "", closer: "</think>", closing: "\n</think>\n\n" },
+    ThoughtFormat { opener: "<|channel>", label: "thought", closer: "<channel|>", closing: "\n<channel|>", ..TAGS },
+    ThoughtFormat { opener: "[THINK]", closer: "[/THINK]", closing: "[/THINK]", ..TAGS },
+    TAGS,
 ];
 
 /// What a prompt leaves to the model.
@@ -40,6 +46,9 @@ pub enum Start {
 impl ThoughtFormat {
     /// The one that the template's source names, or else the vocabulary.
     pub fn of(template: &str, tokenizer: &Tokenizer) -> Option<&'static ThoughtFormat> {
+        if channels::are_in(template) {
+            return Some(&channels::THOUGHT);
+        }
         let named = FORMATS.iter().find(|format| template.contains(format.opener) || template.contains(format.closer));
         named.or_else(|| FORMATS.iter().find(|format| tokenizer.marker(format.closer).is_some()))
     }
@@ -53,6 +62,8 @@ impl ThoughtFormat {
             Start::Opened
         } else if ends_with(self.opener) {
             Start::Label
+        } else if self.has_channels {
+            if channels::TEXT.into_iter().any(ends_with) { Start::Closed } else { Start::Free }
         } else if ends_with(self.closer) {
             Start::Closed
         } else {

@@ -20,6 +20,8 @@ pub struct Format {
     pub sorted_keys: bool,
     /// Writes past calls into a message, for the family's templates that have no place for them.
     pub past_calls: Option<fn(&[ToolCall]) -> String>,
+    /// The templates print the text of a message with calls as its thought, which the model needs to go on from.
+    pub text_is_thought: bool,
 }
 
 impl Format {
@@ -55,7 +57,8 @@ pub enum Place {
     End,
 }
 
-/// At `from`, the model's `reads` means the JSON `writes`. A rule that reads nothing applies where no other does.
+/// At `from`, the model's `reads` means the JSON `writes`. A rule that reads nothing applies where no other does,
+/// or to a value as soon as its last brace has closed.
 pub struct Rule {
     pub from: Place,
     pub reads: &'static str,

@@ -5,7 +5,7 @@ use super::format::{Format, Place, Quote, Rule};
 use super::history;
 
 /// The first that a template shows signs of is its format.
-pub static FORMATS: [Format; 6] = [GEMMA4, QWEN35, LFM2, GRANITE3, HERMES, LLAMA3];
+pub static FORMATS: [Format; 7] = [HARMONY, GEMMA4, QWEN35, LFM2, GRANITE3, HERMES, LLAMA3];
 
 const fn rule(from: Place, reads: &'static str, writes: &'static str, to: Place) -> Rule {
     Rule { from, reads, writes, to }
@@ -26,6 +26,7 @@ const JSON: Format = Format {
     bare_keys: false,
     sorted_keys: false,
     past_calls: None,
+    text_is_thought: false,
 };
 
 /// `<tool_call>{"name": "f", "arguments": {"k": "v"}}</tool_call>`: Qwen2.5, Qwen3, Granite 4 and SmolLM3.
@@ -136,5 +137,31 @@ const LFM2: Format = Format {
     quotes: &[DOUBLE_QUOTE, Quote { mark: "'", escapes: true }],
     words: PYTHON_WORDS,
     past_calls: Some(history::python_list),
+    ..JSON
+};
+
+/// `<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"k": "v"}`: gpt-oss, with one call a turn. The
+/// function may also come before the channel.
+const HARMONY: Format = Format {
+    signs: &[&["<|channel|>", "<|call|>"]],
+    rules: &[
+        rule(Start, "<|channel|>commentary to=functions.", r#"[{"name":""#, Name),
+        rule(Start, "<|channel|>analysis to=functions.", r#"[{"name":""#, Name),
+        rule(Start, " to=functions.", r#"[{"name":""#, Name),
+        rule(Name, " ", r#"","arguments":"#, Member),
+        rule(Name, "<|channel|>", r#"","arguments":"#, Head),
+        rule(Name, "<|constrain|>", r#"","arguments":"#, Next),
+        rule(Name, "<|message|>", r#"","arguments":"#, Value),
+        rule(Head, "commentary", "", Member),
+        rule(Head, "analysis", "", Member),
+        rule(Member, "<|constrain|>", "", Next),
+        rule(Member, "json", "", Close),
+        rule(Member, "code", "", Close),
+        rule(Member, "<|message|>", "", Value),
+        rule(Next, "json", "", Close),
+        rule(Close, "<|message|>", "", Value),
+        rule(Value, "", "}", End),
+    ],
+    text_is_thought: true,
     ..JSON
 };

@@ -140,5 +140,11 @@ pub fn for_template<'a>(
             message.content.push(Part::Text(write(&std::mem::take(&mut message.tool_calls))));
         }
     }
+    if Format::of(template).is_some_and(|format| format.text_is_thought) {
+        for message in messages.to_mut().iter_mut().filter(|message| !message.tool_calls.is_empty()) {
+            message.content.retain(|part| *part != Part::Text(String::new()));
+            message.content.splice(..0, message.reasoning_content.take().map(Part::Text));
+        }
+    }
     messages
 }

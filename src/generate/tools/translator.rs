@@ -185,7 +185,9 @@ impl Translator {
             // `1 2` is not 12.
             _ => self.blanks == 0 || !is_in_word(self.last),
         };
-        Step::read_if(is_in_place && self.write(&[byte], json), 1)
+        let is_taken = is_in_place && self.write(&[byte], json);
+        let closer = self.rules().find(|rule| rule.reads.is_empty()).filter(|_| is_taken && byte == b'}');
+        Step::read_if(is_taken && closer.is_none_or(|rule| matches!(self.follow(rule, json), Step::Read(_))), 1)
     }
 
     fn quoted(&mut self, quote: &Quote, json: &mut Draft) -> Step {

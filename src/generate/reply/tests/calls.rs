@@ -179,7 +179,7 @@ fn a_model_that_babbles_still_makes_valid_calls() {
     only.parameters["required"] = json!(["a", "b:=>", "c"]);
     let schema = Constraint::JsonSchema(only.parameters.to_string());
     let request = Request { tool_choice: ToolChoice::Function("f.1".into()), think: false, ..request(&[only]) };
-    for family in ["qwen3", "qwen35", "llama3", "gemma4", "lfm2", "granite3"] {
+    for family in ["qwen3", "qwen35", "llama3", "gemma4", "lfm2", "granite3", "harmony"] {
         let rig = Rig::new(&own_template(family), &format!("{}\\u00e9\\\"]}}, ", xml("None")));
         let prompt = rig.prompt(&request).unwrap();
         let judge = rig.compiler.compile(&schema, &rig.tokenizer).unwrap();

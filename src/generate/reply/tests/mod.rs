@@ -1,6 +1,7 @@
 //! A model whose words are given, under every way to cut them into tokens.
 
 mod calls;
+mod channels;
 mod templates;
 mod thoughts;
 
@@ -19,8 +20,9 @@ use crate::text::tests::extended;
 use crate::text::{ChatOptions, ChatTemplate, Tokenizer};
 use crate::{Completion, Event, Message, Prompt, Request, Session, Settings, StopReason, Tool};
 
-const ENDS: [&str; 5] = ["<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<turn|>", "<|tool_response>"];
-const MARKERS: [&str; 12] = [
+const ENDS: [&str; 7] =
+    ["<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"];
+const MARKERS: [&str; 17] = [
     "</think>",
     "<tool_call>",
     "</tool_call>",
@@ -33,6 +35,11 @@ const MARKERS: [&str; 12] = [
     "<|tool_call_start|>",
     "<|tool_call_end|>",
     "<|python_tag|>",
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
 ];
 const NORMAL: i32 = 1;
 const CONTROL: i32 = 3;

@@ -51,7 +51,7 @@ fn assert_round_trip(name: &str, template: &str) {
 
 #[test]
 fn each_syntax_is_read_back() {
-    for family in ["qwen3", "qwen35", "llama3", "gemma4", "lfm2", "granite3"] {
+    for family in ["qwen3", "qwen35", "llama3", "gemma4", "lfm2", "granite3", "harmony"] {
         assert_round_trip(family, &own_template(family));
     }
 }
