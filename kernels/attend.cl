@@ -104,9 +104,9 @@ KERNEL void KERNEL_NAME(ATTENTION_PARAMETERS) {
         EACH_KEY {
             int age = AGE(k * LANES + lane);
 #ifdef SPLIT
-#define MASKED(q) (age < seen ? PART(scores[k], q) : -INFINITY)
+#define MASKED(q) (age < seen ? CAPPED(PART(scores[k], q)) : -INFINITY)
 #else
-#define MASKED(q) (age >= sights[slice][q].x && age < sights[slice][q].y ? PART(scores[k], q) : -INFINITY)
+#define MASKED(q) (age >= sights[slice][q].x && age < sights[slice][q].y ? CAPPED(PART(scores[k], q)) : -INFINITY)
 #endif
             scores[k] = (float4)(MASKED(0), MASKED(1), MASKED(2), MASKED(3));
             best = fmax(best, scores[k]);
@@ -158,13 +158,14 @@ KERNEL void KERNEL_NAME(ATTENTION_PARAMETERS) {
             all += fade * OF_QUERY(totals[other]);
         }
         if (stretches == 1) {
-            EMIT(top, HEAD_OF(n), i, sum / all);
+            EMIT(top, HEAD_OF(n), i, sum / WITH_SINK(HEAD_OF(n), all, highest));
         } else {
             PART_OF(top, HEAD_OF(n), stretch)[i] = sum;
             if (i == 0) vstore2((float2)(highest, all), 0, PART_OF(top, HEAD_OF(n), stretch) + HEAD);
         }
 #else
-        EMIT(ROW(n), HEAD_OF(n), i, OF_QUERY(vectors[n / 4][i]) / OF_QUERY(totals[n / 4]));
+        float all = WITH_SINK(HEAD_OF(n), OF_QUERY(totals[n / 4]), OF_QUERY(peaks[n / 4]));
+        EMIT(ROW(n), HEAD_OF(n), i, OF_QUERY(vectors[n / 4][i]) / all);
 #endif
     }
 }

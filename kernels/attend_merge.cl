@@ -12,6 +12,6 @@ KERNEL void attend_merge(ATTENTION_PARAMETERS) {
             sum += fade * part[i];
             total += fade * part[HEAD + 1];
         }
-        EMIT(row, head, i, sum / total);
+        EMIT(row, head, i, sum / WITH_SINK(head, total, top));
     }
 }

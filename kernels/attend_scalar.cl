@@ -20,10 +20,11 @@ KERNEL void attend_scalar(ATTENTION_PARAMETERS) {
         int at = (place % capacity * kv_heads + kv_head) * PADDED;
         float score = 0.0f, before = peak;
         ROLLED for (int i = 0; i < HEAD; i++) score += query[i] * CACHED(0, former0, i);
+        score = CAPPED(score);
         peak = fmax(peak, score);
         float fade = exp2(before - peak), weight = exp2(score - peak);
         total = total * fade + weight;
         ROLLED for (int i = 0; i < HEAD; i++) sums[i] = sums[i] * fade + weight * CACHED(1, latter0, i);
     }
-    ROLLED for (int i = 0; i < HEAD; i++) EMIT(row, head, i, sums[i] / total);
+    ROLLED for (int i = 0; i < HEAD; i++) EMIT(row, head, i, sums[i] / WITH_SINK(head, total, peak));
 }

@@ -68,6 +68,12 @@ CASES = {
               "rope.dimension_count": 32, "rope.dimension_sections": [6, 1, 1, 8],
               "attention.layer_norm_rms_epsilon": 0.01},
     ),
+    "lfm2moe": Case("lfm2moe", sizes={"layers": 3, "experts": 5, "expert_ffn": 16}),
+    "gpt-oss-odd": Case("gpt-oss", sizes={"width": 34, "experts": 3, "expert_ffn": 19}),
+    "granitemoe-shared": Case(
+        "granitemoe", sizes={"layers": 1, "experts": 35, "chosen": 33, "ffn": 4, "expert_ffn": 4},
+        keys={"expert_shared_feed_forward_length": 4},
+    ),
     "loud-f16": Case("granite", sizes={"ffn": 64, "tied": False}, loud=True),
     "loud-mixed": Case("granite", "mixed", {"width": 256, "head": 32, "ffn": 256, "layers": 3}, loud=True),
 }  # fmt: skip
@@ -96,6 +102,11 @@ class Variant(Builder):
                 self.out.add_bool(f"{self.s.arch}.{name}", value)
             elif value is not None:
                 super().key(name, value)
+
+    def experts(self, at: str) -> None:
+        super().experts(at)
+        if self.s.arch == "granitemoe":
+            self.shared_expert(at)
 
     def factors(self, name: str, count: int, top: float) -> None:
         if self.s.arch == "gemma4":

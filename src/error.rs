@@ -55,6 +55,8 @@ pub enum Setting {
     Sequences,
     /// [`crate::Settings::gpu_layers`]
     GpuLayers,
+    /// [`crate::Settings::cpu_expert_layers`]
+    CpuExperts,
     /// [`crate::Settings::decode_on`]
     DecodeOn,
     /// [`crate::Settings::qnn`]

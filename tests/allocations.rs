@@ -29,7 +29,8 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn decoding_allocates_nothing_on_several_threads_with_drafts_or_beside_others() {
-    for (family, sequences) in ["llama", "gemma4", "qwen35"].into_iter().flat_map(|family| [(family, 1), (family, 3)]) {
+    let families = ["llama", "gemma4", "qwen35", "../variant/lfm2moe"];
+    for (family, sequences) in families.into_iter().flat_map(|family| [(family, 1), (family, 3)]) {
         let mut settings = Settings::default();
         settings.threads = Some(2);
         settings.gpu_layers = Some(0);

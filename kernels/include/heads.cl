@@ -9,7 +9,7 @@
         int heads, int kv_heads, int gated, global const float *restrict query_norm,                   \
         global const float *restrict key_norm, global const float *restrict value_norm, int rope_at,   \
         int pairs, int halves, float scale, int capacity, int window, int ahead,                       \
-        global float *restrict parts, global float *restrict out
+        global float *restrict parts, global float *restrict out, global const float *restrict tweaks
 
 #define PADDED ROUND_UP(HEAD, 8)
 #define QUADS (PADDED / 4)
@@ -24,9 +24,21 @@
 #define FRESH_NORM(which) ((which) ? value_norm : key_norm)
 #define TURNS(row) ((global const float *)table + (row) * table_stride + rope_at)
 
+// `tweaks` has the temperature's scale and period, the cap on scores or 0, and each head's sink or -INFINITY. The cap and
+// the sinks are in the units of exp2.
+#ifdef TWEAKS
+#define TEMPERATURE(row) (1.0f + tweaks[0] * native_log((float)(1 + PLACE(row) / (int)tweaks[1])))
+#define CAPPED(score) (tweaks[2] == 0.0f ? (score) : tweaks[2] * (2.0f * logistic(2.0f / tweaks[2] * (score)) - 1.0f))
+#define WITH_SINK(head, total, peak) ((total) + power_of_two(tweaks[3 + (head)] - (peak)))
+#else
+#define TEMPERATURE(row) 1.0f
+#define CAPPED(score) (score)
+#define WITH_SINK(head, total, peak) (total)
+#endif
+
 // Value `i` of a query, in the units of exp2.
 #define PREPARED_QUERY(row, head, i, moments)                                                          \
-    (scale * M_LOG2E_F * prepared(QUERY(row, head), i, query_norm, moments, TURNS(row), pairs, halves))
+    (scale * M_LOG2E_F * TEMPERATURE(row) * prepared(QUERY(row, head), i, query_norm, moments, TURNS(row), pairs, halves))
 
 // Puts value `i` of a row's key or value into the cache.
 #define STORE_FRESH(which, row, head, i, moments)                                                      \

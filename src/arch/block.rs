@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Gate;
 use super::loader::Loader;
 use super::weights::Weights;
-use crate::model::{Attention, FeedForward, KeyValue, KeyValueSource, Layer, Linear, Mixer};
+use crate::model::{Attention, FeedForward, Ffn, KeyValue, KeyValueSource, Layer, Linear, Mixer, Tweaks};
 
 pub struct Block<'a, 'file> {
     loader: &'a Loader<'file>,
@@ -27,7 +27,7 @@ impl<'a, 'file> Block<'a, 'file> {
             mixer,
             mixer_post_norm: self.weights.norm_if(family.post_norms, "post_attention_norm", width)?,
             ffn_norm: self.weights.norm(family.ffn_norm, width)?,
-            ffn: self.feed_forward()?,
+            ffn: self.ffn()?,
             ffn_post_norm: self.weights.norm_if(family.post_norms, "post_ffw_norm", width)?,
             residual_scale: 1.0,
             per_layer: None,
@@ -85,11 +85,19 @@ impl<'a, 'file> Block<'a, 'file> {
             rope: Some(0),
             scale: (head_size as f32).sqrt().recip(),
             window: None,
+            tweaks: Tweaks::default(),
             output: self.weights.linear("attn_output", self.loader.width, heads * head_size)?,
         })
     }
 
-    fn feed_forward(&self) -> Result<FeedForward> {
+    fn ffn(&self) -> Result<Ffn> {
+        match self.loader.family.experts.map_or(Ok(None), |load| load(self.loader, self))? {
+            Some(experts) => Ok(Ffn::Experts(experts)),
+            None => Ok(self.feed_forward()?.into()),
+        }
+    }
+
+    pub fn feed_forward(&self) -> Result<FeedForward> {
         let (&Loader { family, width, .. }, size) = (self.loader, self.loader.ffn_sizes[self.index]);
         let widen = |stem| self.weights.linear(stem, size, width);
         let (gate, up) = match family.gate {

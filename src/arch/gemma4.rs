@@ -1,14 +1,23 @@
-//! Dense Gemma 4: Gemma 3 with longer heads in its full layers, per-layer embeddings, and last layers that
-//! read the caches of earlier ones.
+//! Gemma 4: Gemma 3 with longer heads in its full layers, per-layer embeddings, last layers that
+//! read the caches of earlier ones, and in some sizes experts beside the dense block.
 
 use anyhow::{Context, Result, ensure};
 
 use super::block::Block;
 use super::keys::Keys;
-use super::{Family, Loader, gemma3, loader, rope};
-use crate::model::{Attention, KeyValueSource, Layer, Mixer, Model, Norm, PerLayerBlock, PerLayerEmbedding};
+use super::{Family, Loader, experts, gemma3, loader, rope};
+use crate::model::{
+    Attention, Experts, KeyValueSource, Layer, Mixer, Model, Norm, PerLayerBlock, PerLayerEmbedding, SharedExpert,
+};
 
-pub const FAMILY: Family = Family { name: "gemma4", load, rope_factors: true, values_optional: true, ..gemma3::FAMILY };
+pub const FAMILY: Family = Family {
+    name: "gemma4",
+    load,
+    rope_factors: true,
+    values_optional: true,
+    experts: Some(experts),
+    ..gemma3::FAMILY
+};
 
 fn load(loader: &Loader) -> Result<Model> {
     let &Loader { ref keys, ref weights, width, layers, .. } = loader;
@@ -67,4 +76,24 @@ fn per_layer_block(block: &Block, size: usize, width: usize) -> Result<PerLayerB
         projection: block.weights.linear("proj", width, size)?,
         norm: block.weights.norm("post_norm", width)?,
     })
+}
+
+fn experts(loader: &Loader, block: &Block) -> Result<Option<Experts>> {
+    let weights = &block.weights;
+    let width = loader.width;
+    if !weights.has("ffn_gate_inp") {
+        return Ok(None);
+    }
+    let mut experts = experts::routed(loader, block, loader.keys.required(experts::SIZE, Keys::size)?)?;
+    let norm = weights.norm("pre_ffw_norm_2", width)?;
+    let weight = weights.floats("ffn_gate_inp.scale", &[width])?;
+    let weight = weight.into_iter().map(|scale| scale / (width as f32).sqrt()).collect();
+    experts.router.norm = Some(Norm { weight, ..norm.clone() });
+    experts.norm = Some(norm);
+    experts.post_norm = Some(weights.norm("post_ffw_norm_2", width)?);
+    let scales = weights.optional_floats("ffn_down_exps.scale", experts.each.len())?;
+    experts.each.iter_mut().zip(scales.into_iter().flatten()).for_each(|(expert, scale)| expert.scale = scale);
+    let post_norm = Some(weights.norm("post_ffw_norm_1", width)?);
+    experts.shared = Some(SharedExpert { block: block.feed_forward()?, gate: None, post_norm });
+    Ok(Some(experts))
 }

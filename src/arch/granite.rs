@@ -1,12 +1,14 @@
-//! Dense Granite: Llama with four scales.
+//! Granite: Llama with four scales, dense or with experts.
 
 use anyhow::Result;
 
+use super::block::Block;
 use super::keys::Keys;
-use super::{Family, Loader, llama, rope};
-use crate::model::{Attention, Layer, Mixer, Model};
+use super::{Family, Loader, experts, llama, rope};
+use crate::model::{Attention, Experts, Layer, Mixer, Model};
 
 pub const FAMILY: Family = Family { name: "granite", load, window_ignored: false, ..llama::FAMILY };
+pub const WITH_EXPERTS: Family = Family { name: "granitemoe", experts: Some(experts), ..FAMILY };
 
 fn load(loader: &Loader) -> Result<Model> {
     let keys = &loader.keys;
@@ -24,4 +26,9 @@ fn load(loader: &Loader) -> Result<Model> {
         head.scale = keys.required("logit_scale", Keys::float)?.recip();
     }
     Ok(model)
+}
+
+fn experts(loader: &Loader, block: &Block) -> Result<Option<Experts>> {
+    let shared = loader.keys.nonzero(experts::SHARED_SIZE)?.map(|size| experts::shared(loader, block, size));
+    Ok(Some(Experts { shared: shared.transpose()?, ..experts::routed(loader, block, loader.ffn_sizes[block.index])? }))
 }

@@ -1,12 +1,14 @@
-//! Dense LFM2: a short convolution in each layer that has no key heads.
+//! LFM2: a short convolution in each layer that has no key heads.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
+use super::block::Block;
 use super::keys::Keys;
-use super::{Family, Loader, USUAL, rope};
-use crate::model::{Attention, Mixer, Model, ShortConv};
+use super::{Family, Loader, USUAL, experts, rope};
+use crate::model::{Attention, Experts, Mixer, Model, Scoring, ShortConv};
 
 pub const FAMILY: Family = Family { name: "lfm2", load, head_norms: true, output_norm: "token_embd_norm", ..USUAL };
+pub const WITH_EXPERTS: Family = Family { name: "lfm2moe", experts: Some(experts), ..FAMILY };
 
 fn load(loader: &Loader) -> Result<Model> {
     let width = loader.width;
@@ -23,4 +25,20 @@ fn load(loader: &Loader) -> Result<Model> {
             _ => Mixer::Attention(Attention { window, ..block.attention()? }),
         })
     })
+}
+
+fn experts(loader: &Loader, block: &Block) -> Result<Option<Experts>> {
+    const SCORING: &str = "expert_gating_func";
+    let keys = &loader.keys;
+    if block.index < keys.size("leading_dense_block_count")?.unwrap_or(0) {
+        return Ok(None);
+    }
+    let mut experts = experts::routed(loader, block, keys.required(experts::SIZE, Keys::size)?)?;
+    experts.router.bias = Some(block.weights.floats("exp_probs_b.bias", &[experts.each.len()])?);
+    experts.router.scoring = match keys.required(SCORING, Keys::size)? {
+        1 => Scoring::Softmax,
+        2 => Scoring::Sigmoid,
+        other => bail!("metadata {} is {other}, and neither 1 (softmax) nor 2 (sigmoid)", keys.full(SCORING)),
+    };
+    Ok(Some(experts))
 }

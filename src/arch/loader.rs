@@ -36,7 +36,11 @@ impl<'a> Loader<'a> {
     fn open(gguf: &'a Gguf, family: &'static Family, drafts: bool) -> Result<Loader<'a>> {
         let keys = Keys::new(&gguf.metadata, family.name);
         let experts = keys.size("expert_count")?.unwrap_or(0);
-        ensure!(experts == 0, "this is a mixture of {experts} experts, and pudu runs only dense models");
+        ensure!(
+            experts == 0 || family.experts.is_some(),
+            "this is a mixture of {experts} experts, and pudu runs only dense models of the {} family",
+            family.name
+        );
 
         let blocks = keys.required("block_count", Keys::size)?;
         ensure!(blocks <= MAX_LAYERS, "{} is {blocks}, over the limit of {MAX_LAYERS}", keys.full("block_count"));
@@ -54,6 +58,11 @@ impl<'a> Loader<'a> {
         let first_heads = heads.iter().copied().find(|&count| count > 0).unwrap_or(0);
         ensure!(first_heads > 0, "metadata {} is 0", keys.full("attention.head_count"));
         let context = keys.required("context_length", |keys, key| keys.metadata.uint(&keys.full(key)))?;
+        let ffn_sizes = match per_layer(&keys, "feed_forward_length")? {
+            // A model with experts in every layer need not have one.
+            None if experts > 0 => vec![0; layers],
+            _ => keys.required("feed_forward_length", per_layer)?,
+        };
         Ok(Loader {
             family,
             weights,
@@ -63,7 +72,7 @@ impl<'a> Loader<'a> {
             head_size: head_size(&keys, "", width / first_heads)?,
             kv_heads: per_layer(&keys, "attention.head_count_kv")?.unwrap_or_else(|| heads.clone()),
             heads,
-            ffn_sizes: keys.required("feed_forward_length", per_layer)?,
+            ffn_sizes,
             keys,
         })
     }

@@ -2,6 +2,7 @@
 
 mod block;
 mod companion;
+mod experts;
 mod keys;
 mod loader;
 mod pooler;
@@ -12,19 +13,23 @@ mod unread;
 mod weights;
 
 mod bert;
+mod gemma2;
 mod gemma3;
 mod gemma4;
 mod gemma4_assistant;
 mod gemma_embedding;
 mod gpt2;
+mod gpt_oss;
 mod granite;
 mod lfm2;
 mod llama;
+mod mistral3;
 mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
 mod qwen35_mtp;
+mod qwen3vl;
 mod smollm3;
 
 pub use companion::{is_companion, own_companion, separate_companion};
@@ -32,22 +37,31 @@ pub use companion::{is_companion, own_companion, separate_companion};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::gguf::{Gguf, quoted};
-use crate::model::{Activation, Companion, Model, Pairing};
+use crate::model::{Activation, Companion, Experts, Model, Pairing};
 use crate::{ErrorKind, Setting};
+use block::Block;
 use loader::Loader;
 
 const FAMILIES: &[Family] = &[
     llama::FAMILY,
+    mistral3::FAMILY,
     gpt2::FAMILY,
+    gpt_oss::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
+    qwen3::WITH_EXPERTS,
+    qwen3vl::FAMILY,
     qwen35::FAMILY,
+    qwen35::WITH_EXPERTS,
+    gemma2::FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,
     phi3::FAMILY,
     smollm3::FAMILY,
     granite::FAMILY,
+    granite::WITH_EXPERTS,
     lfm2::FAMILY,
+    lfm2::WITH_EXPERTS,
     bert::FAMILY,
     bert::NOMIC,
     gemma_embedding::FAMILY,
@@ -63,6 +77,8 @@ struct Family {
     pairing: Pairing,
     /// Whether the file may hold tensors of factors for the RoPE frequencies.
     rope_factors: bool,
+    /// Whether `rope.scaling.yarn_log_multiplier` counts.
+    yarn_multiplier: bool,
     /// Whether `attention.sliding_window` is passed over, as in llama.cpp.
     window_ignored: bool,
     /// Layer norm with a bias, rather than RMS norm.
@@ -75,6 +91,7 @@ struct Family {
     post_norms: bool,
     activation: Activation,
     gate: Gate,
+    experts: Option<LoadExperts>,
     /// The projections that may have a bias, besides queries, keys and values, which always may.
     biased: &'static [&'static str],
     mixer_norm: &'static str,
@@ -83,6 +100,9 @@ struct Family {
     /// Whether its tokens see the later ones too, so that it can only embed.
     two_way: bool,
 }
+
+/// Gives a layer's experts, or `None` if that layer is dense.
+type LoadExperts = fn(&Loader, &Block) -> Result<Option<Experts>>;
 
 /// Where the feed-forward block's gate is.
 enum Gate {
@@ -99,6 +119,7 @@ const USUAL: Family = Family {
     companion: None,
     pairing: Pairing::Halves,
     rope_factors: false,
+    yarn_multiplier: false,
     window_ignored: false,
     centred_norms: false,
     head_norms: false,
@@ -106,6 +127,7 @@ const USUAL: Family = Family {
     post_norms: false,
     activation: Activation::Silu,
     gate: Gate::Separate,
+    experts: None,
     biased: &[],
     mixer_norm: "attn_norm",
     ffn_norm: "ffn_norm",

@@ -1,11 +1,11 @@
-//! Dense Qwen3.5: gated delta nets, and gated attention in every few layers.
+//! Qwen3.5: gated delta nets, and gated attention in every few layers.
 
 use anyhow::{Result, ensure};
 
 use super::block::Block;
 use super::keys::Keys;
-use super::{Family, Loader, USUAL, rope};
-use crate::model::{DeltaNet, Mixer, Model, Rope};
+use super::{Family, Loader, USUAL, experts, rope};
+use crate::model::{DeltaNet, Experts, Mixer, Model, Rope, SharedExpert};
 
 pub const FAMILY: Family = Family {
     name: "qwen35",
@@ -15,6 +15,7 @@ pub const FAMILY: Family = Family {
     ffn_norm: "post_attention_norm",
     ..USUAL
 };
+pub const WITH_EXPERTS: Family = Family { name: "qwen35moe", experts: Some(experts), ..FAMILY };
 
 fn load(loader: &Loader) -> Result<Model> {
     let recurrent = loader.keys.pattern("attention.recurrent_layers", "full_attention_interval", 4, loader.layers)?;
@@ -68,4 +69,12 @@ fn delta_net(loader: &Loader, block: &Block) -> Result<DeltaNet> {
         norm: weights.norm("ssm_norm", head_size)?,
         output: weights.linear("ssm_out", width, values)?,
     })
+}
+
+fn experts(loader: &Loader, block: &Block) -> Result<Option<Experts>> {
+    let size = loader.keys.nonzero(experts::SHARED_SIZE)?.unwrap_or(loader.ffn_sizes[block.index]);
+    let gate = block.weights.linear("ffn_gate_inp_shexp", 1, loader.width)?;
+    let shared = SharedExpert { gate: Some(gate), ..experts::shared(loader, block, size)? };
+    let routed = experts::routed(loader, block, experts::size_or_share(loader, block)?)?;
+    Ok(Some(Experts { shared: Some(shared), ..routed }))
 }

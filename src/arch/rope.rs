@@ -13,6 +13,11 @@ const USUAL_BASE: f32 = 10_000.0;
 
 /// The rotation of layers that see the whole context.
 pub fn full(loader: &Loader) -> Result<Rope> {
+    scaled(loader, loader.keys.factor_or("rope.freq_base", "rope.global.freq_base")?.unwrap_or(USUAL_BASE))
+}
+
+/// A rotation with all of the file's scaling.
+pub fn scaled(loader: &Loader, base: f32) -> Result<Rope> {
     let Loader { keys, weights, family, .. } = loader;
     let scaling = keys.string("rope.scaling.type")?.unwrap_or("linear");
     let factor = keys.factor("rope.scaling.factor")?;
@@ -25,11 +30,10 @@ pub fn full(loader: &Loader) -> Result<Rope> {
     };
     let factor = f64::from(factor.unwrap_or(1.0));
     let original = keys.nonzero("rope.scaling.original_context_length")?.unwrap_or(loader.context);
-    let base = keys.factor_or("rope.freq_base", "rope.global.freq_base")?.unwrap_or(USUAL_BASE);
     let mut rope = unscaled(loader, base, keys.size("rope.dimension_count")?, loader.head_size)?;
     let pairs = rope.frequencies.len();
 
-    let yarn = Yarn::read(keys)?;
+    let yarn = Yarn::read(keys, family.yarn_multiplier)?;
     if scaling == "yarn" {
         yarn.apply(&mut rope, base.into(), factor, original)?;
     } else {
@@ -80,11 +84,15 @@ struct Yarn {
     slow: f64,
     /// How much of that speed is kept. With 0 the scaling is linear.
     extrapolation: f64,
+    /// Whether the blend starts and ends on whole pairs.
+    truncated: bool,
     magnitude: Option<f32>,
+    /// How much of the usual gain in magnitude is taken back: all of it at 1.
+    multiplier: Option<f32>,
 }
 
 impl Yarn {
-    fn read(keys: &Keys) -> Result<Yarn> {
+    fn read(keys: &Keys, has_multiplier: bool) -> Result<Yarn> {
         let turns = |name| keys.factor_or(&format!("rope.scaling.yarn_{name}"), &format!("rope.scaling.{name}"));
         // A negative one says that there is none.
         let share = |key| anyhow::Ok(keys.metadata.float(&keys.used(key))?.filter(|&share| share >= 0.0));
@@ -93,21 +101,26 @@ impl Yarn {
             fast: turns("beta_fast")?.unwrap_or(32.0).into(),
             slow: turns("beta_slow")?.unwrap_or(1.0).into(),
             extrapolation: extrapolation.unwrap_or(1.0).into(),
+            truncated: keys.bool("rope.scaling.yarn_truncate")?.unwrap_or(true),
             magnitude: keys.factor("rope.scaling.yarn_attn_factor")?,
+            multiplier: if has_multiplier { keys.factor("rope.scaling.yarn_log_multiplier")? } else { None },
         })
     }
 
     fn apply(&self, rope: &mut Rope, base: f64, factor: f64, original: usize) -> Result<()> {
         let pairs = rope.frequencies.len() as f64;
         let pair_that_turns = |times: f64| pairs * (original as f64 / (times * TAU)).log(base);
-        let first = pair_that_turns(self.fast).floor().max(0.0);
-        let last = pair_that_turns(self.slow).ceil().min(2.0 * pairs - 1.0);
+        let ends = [self.fast, self.slow].map(pair_that_turns);
+        let [first, last] = if self.truncated { [ends[0].floor(), ends[1].ceil()] } else { ends };
+        let first = first.max(0.0);
+        let last = last.min(2.0 * pairs - 1.0);
         for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
             let blend = ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
             let slowed = blend * self.extrapolation + (1.0 - self.extrapolation);
             *frequency *= 1.0 - slowed + slowed / factor;
         }
-        let usual = if self.extrapolation == 0.0 { 1.0 } else { 1.0 + 0.1 * factor.max(1.0).ln() as f32 };
+        let gain = |share: f32| 1.0 + 0.1 * share * factor.max(1.0).ln() as f32;
+        let usual = if self.extrapolation == 0.0 { 1.0 } else { gain(1.0) / self.multiplier.map_or(1.0, gain) };
         // Converters write this key both for a value that replaces the usual one and for one that multiplies it.
         if let Some(magnitude) = self.magnitude.filter(|&given| given != 1.0 && (given - usual).abs() > 1e-4) {
             bail!("a YaRN attention factor of {magnitude} is not supported (rope.scaling.yarn_attn_factor)");

@@ -103,6 +103,21 @@ fn yarn_blends_where_its_keys_say() {
 }
 
 #[test]
+fn yarn_that_is_not_truncated_blends_between_the_pairs() {
+    let (frequencies, _) = rotations(yarn().set("rope.scaling.yarn_truncate", false)).remove(0);
+    // From pair 2.618 to pair 5.628.
+    let shares = [2, 3, 5, 6].map(|pair| (1.0 - frequencies[pair] * 10f64.powf(pair as f64 / 2.0)) / 0.75);
+    assert_eq!(shares.map(|share| (share * 1000.0).round()), [0.0, 127.0, 791.0, 1000.0]);
+}
+
+#[test]
+fn a_mixture_needs_no_dense_width_and_its_experts_are_views() {
+    let model = Edit::of("../variant/gpt-oss-odd").without("gpt-oss.feed_forward_length").load().unwrap();
+    let [first, second] = [0, 1].map(|index| model.layers[0].experts().unwrap().each[index].up.weight.data());
+    assert_eq!(first.as_ptr_range().end, second.as_ptr());
+}
+
+#[test]
 fn keys_that_change_nothing_are_accepted() {
     let edit = yarn().set("attention.max_alibi_bias", 0f32).set("rope.scaling.finetuned", true);
     let edit = edit.set("rope.scaling.yarn_ext_factor", -1f32).set("rope.scaling.yarn_attn_factor", 1f32);
@@ -113,6 +128,7 @@ fn keys_that_change_nothing_are_accepted() {
 fn what_would_run_wrong_is_refused_by_name() {
     let llama = || Edit::of("llama");
     let gemma4 = || Edit::of("gemma4");
+    let experts = || Edit::of("../variant/lfm2moe");
     let cases = [
         (llama().set("rope.novel\n", 1u32), r#"metadata "llama.rope.novel\n" is not supported"#),
         (llama().set("attention.max_alibi_bias", 8f32), "max_alibi_bias"),
@@ -128,6 +144,12 @@ fn what_would_run_wrong_is_refused_by_name() {
         (llama().without(".weight"), "holds no weights"),
         (llama().set("expert_count", 8u32), "mixture of 8 experts"),
         (llama().set("pooling_type", 4u32), "this is a reranker"),
+        (experts().set("expert_used_count", 6u32), "the number of chosen experts is 6"),
+        (experts().set("expert_count", 4u32), "ffn_gate_inp.weight has shape [32, 5]"),
+        (experts().set("expert_count", 2000u32), "over the limit of 1024"),
+        (experts().set("expert_gating_func", 3u32), "neither 1 (softmax) nor 2"),
+        (experts().set("expert_weights_scale", 2.5f32), "expert_weights_scale calls for"),
+        (experts().without("exp_probs_b.bias"), "blk.1.exp_probs_b.bias is missing"),
         (llama().set("rope.scaling.type", "dynamic"), r#"RoPE scaling "dynamic" is not supported"#),
         (llama().set("rope.scaling.type", "longrope"), "rope_factors_long.weight is missing"),
         (llama().with("blk.0.attn_q_norm.weight", &[1.0; 16]), r#""blk.0.attn_q_norm.weight" is unknown to the llama"#),

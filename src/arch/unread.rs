@@ -42,7 +42,6 @@ fn changes_nothing(loader: &Loader, model: &Model, key: &str) -> Result<bool> {
         | "attention.temperature_scale"
         | "rope.scaling.yarn_log_multiplier" => keys.factor(key)?.is_none(),
         "rope.freq_scale" | "rope.partial_rotary_factor" => keys.float(key)? == Some(1.0),
-        "rope.scaling.yarn_truncate" => keys.bool(key)? == Some(true),
         _ => false,
     })
 }

@@ -101,6 +101,23 @@ impl<'a> Weights<'a> {
         Ok(Linear { weight, bias: if biased { self.optional_floats(&format!("{stem}.bias"), rows)? } else { None } })
     }
 
+    /// Takes a tensor of `count` projections apart into views.
+    pub fn stack(&self, stem: &str, count: usize, rows: usize, columns: usize) -> Result<Vec<Linear>> {
+        let tensor = self.shaped(&format!("{stem}.weight"), &[columns, rows, count])?;
+        let whole = Matrix::new(tensor.kind, count * rows, columns, tensor.data.clone());
+        let whole = whole.with_context(|| format!("tensor {}", tensor.name))?;
+        let name = format!("{stem}.bias");
+        let biased = self.family.biased.contains(&stem) && self.find(&name).is_some();
+        let biases = biased.then(|| self.floats(&name, &[rows, count])).transpose()?;
+        let one = |index: usize| {
+            let own = index * rows..(index + 1) * rows;
+            let mut linear = Linear::from(whole.view(own.clone())?);
+            linear.bias = biases.as_ref().map(|biases| biases[own].to_vec());
+            Ok(linear)
+        };
+        (0..count).map(one).collect()
+    }
+
     /// Takes a fused projection apart into views of so many rows each.
     pub fn fused<const N: usize>(&self, stem: &str, rows: [usize; N], columns: usize) -> Result<[Linear; N]> {
         let whole = self.linear(stem, rows.iter().sum(), columns)?;

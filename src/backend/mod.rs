@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::model::{Companion, Matrix, Model};
+use crate::model::{Companion, Experts, Layer, Matrix, Model};
 
 /// The part of a model that one stage runs, and the sizes that it prepares for.
 #[derive(Clone, Debug)]
@@ -42,6 +42,12 @@ pub struct Span {
 impl Span {
     pub fn companion<'a>(&self, model: &'a Model) -> Option<&'a Companion> {
         model.companion.as_deref().filter(|_| self.companion)
+    }
+
+    /// Of its layers that have any, a companion's included.
+    pub fn experts<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Experts> + use<'a> {
+        let companions = self.companion(model).into_iter().flat_map(|companion| companion.model.experts());
+        model.layers[self.layers.clone()].iter().filter_map(Layer::experts).chain(companions)
     }
 
     /// What each of its layers remembers, a companion's included. A transient stage has one state for all.
@@ -94,6 +100,16 @@ pub trait Accelerator: Send {
 
     /// `out = matrix · input`, where both have a row for each token.
     fn multiply(&mut self, matrix: &Matrix, input: &[f32], out: &mut [f32]) -> Result<()>;
+}
+
+/// Runs the routed experts of layers whose stage does not hold them.
+pub trait ExpertHost: Send {
+    /// Room for the residual of so many tokens.
+    fn input(&mut self, tokens: usize) -> &mut [f32];
+
+    /// For each row of the input, the weighted sum of the experts that `layer` chooses. A companion's layers count on
+    /// from its target's.
+    fn run(&mut self, layer: usize, tokens: usize) -> &[f32];
 }
 
 /// One row of `pudu check`: a kernel held against the scalar reference.

@@ -103,7 +103,7 @@ fn measure(
     };
     let (prefill_tps, decode_tps) = (spread(prompt, Bench::prefill)?, spread(decode, Bench::decode)?);
     let sequences = placement.sequences;
-    let gb_per_s = decode_tps.median / sequences as f64 * (weights.read_per_pass() - bench.pruned) as f64 / 1e9;
+    let gb_per_s = decode_tps.median / sequences as f64 * (weights.read_for(sequences) - bench.pruned as f64) / 1e9;
     if args.json {
         let range = |spread: Spread| [spread.min, spread.max].map(rounded);
         let row = json!({

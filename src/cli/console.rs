@@ -86,6 +86,7 @@ pub fn explain(error: &pudu::Error) -> String {
         Setting::Batch => Some("-b"),
         Setting::Sequences => Some("-np"),
         Setting::GpuLayers => Some("-ngl"),
+        Setting::CpuExperts => Some("--cpu-moe"),
         Setting::DecodeOn => Some("--decode-on"),
         Setting::Qnn => Some("--qnn-dir"),
         Setting::NoMmap => Some("--no-mmap"),

@@ -11,7 +11,7 @@ use super::companion::Desk;
 use super::pass::Tables;
 use super::{DecodeOn, Engine, Layout, Weights};
 use crate::backend::{StateShape, cpu, opencl};
-use crate::model::{Companion, Model};
+use crate::model::{Companion, Experts, Layer, Model};
 use crate::{ErrorKind, Setting};
 
 /// The default context is not lowered past this.
@@ -34,15 +34,24 @@ impl Layout {
                 format!("a context of {context} needs {} MiB of memory, and {free} MiB are available", mib(needed));
             let error = ErrorKind::OutOfMemory.error(fault).see(&[Setting::Context, Setting::Batch]);
             // Each of these holds a copy of the weights.
+            let has_experts = model.layers[self.cpu_expert_layers..].iter().any(|layer| layer.experts().is_some());
             error
                 .see(self.gpu.as_ref().map(|_| Setting::GpuLayers).as_slice())
+                .see(self.gpu.as_ref().filter(|_| has_experts).map(|_| Setting::CpuExperts).as_slice())
                 .see(self.qnn.as_ref().map(|_| Setting::Qnn).as_slice())
         });
         if context < asked {
             self.notes.push(format!("lowered the context from {asked} to {context} to fit in {free} MiB of memory"));
         }
-        // Mapped weights count as available, but a pass needs them all.
-        let spare = (available - needed).saturating_sub(self.resident_weights(weights));
+        // Mapped weights count as available, but a pass needs them all, and a few passes all the experts.
+        let [resident, experts] = self.resident_weights(weights);
+        let spare = (available - needed).saturating_sub(resident + experts);
+        if experts > 0 && needed + resident + experts > available {
+            let size = mib(resident + experts);
+            self.notes.push(format!(
+                "{size} MiB of weights do not fit in {free} MiB of memory, so experts are read as they are chosen"
+            ));
+        }
         let on_cpu = self.gpu.as_ref().is_none_or(|gpu| gpu.decode_on == DecodeOn::Cpu);
         let copy = coarse_heads(model).filter(|&bytes| self.prunes_head && on_cpu && bytes <= spare);
         self.prunes_head = copy.is_some();
@@ -57,8 +66,11 @@ impl Layout {
         total += Desk::bytes(model, self) as u64;
         total += self.qnn.as_ref().map_or(0, |qnn| qnn.memory_needed(&self.qnn_matrices(model), self.batch));
         if let Some(gpu) = &self.gpu {
+            let [left_to_cpu, taken] = self.expert_spans(model, gpu);
+            total += cpu::CpuExperts::memory_needed(model, &left_to_cpu, self.threads);
             if gpu.device.shares_host_memory() {
                 total += opencl::memory_needed(model, &self.gpu_span(model, gpu));
+                total += opencl::memory_of_experts(model, &taken);
             }
             if gpu.decode_on == DecodeOn::Cpu {
                 total += cpu::memory_needed(model, &self.whole_span(model), self.threads);
@@ -79,20 +91,24 @@ impl Layout {
         volatile.map(|shape| shape.bytes(shape.ring().map_or(0, |window| window + self.batch)) as u64).sum()
     }
 
-    /// The mapped weights that every token reads. A GPU's have been released, and tables are read by row.
-    fn resident_weights(&self, weights: &Weights) -> u64 {
-        let bytes = match &self.gpu {
-            _ if !weights.gguf.is_mapped() => 0,
+    /// The mapped weights that every token reads, and the mapped experts. A GPU's have been released, and tables are
+    /// read by row.
+    fn resident_weights(&self, weights: &Weights) -> [u64; 2] {
+        let model = &weights.model;
+        let (bytes, layers) = match &self.gpu {
+            _ if !weights.gguf.is_mapped() => (0, 0),
             Some(gpu) if gpu.decode_on == DecodeOn::Gpu => {
-                self.cpu_matrices(&weights.model).map(|matrix| matrix.data().len()).sum()
+                (self.cpu_matrices(model).map(|matrix| matrix.data().len()).sum(), gpu.cut.max(self.cpu_expert_layers))
             }
-            _ => weights.read_per_pass(),
+            _ => (model.read_by_every_token(), model.layers.len()),
         };
         let companion = weights.model.companion.as_deref().filter(|_| match &self.gpu {
             Some(gpu) if gpu.decode_on == DecodeOn::Gpu => !self.gpu_span(&weights.model, gpu).companion,
             _ => true,
         });
-        (bytes + companion.filter(|_| weights.gguf.is_mapped()).map_or(0, Companion::bytes)) as u64
+        let companion = companion.filter(|_| weights.gguf.is_mapped()).map_or(0, Companion::bytes);
+        let experts = model.layers[..layers].iter().filter_map(Layer::experts).map(Experts::bytes);
+        [bytes + companion, experts.sum()].map(|bytes| bytes as u64)
     }
 
     /// What a slot takes in all the stages once it has held `tokens`.
@@ -198,6 +214,18 @@ mod tests {
             (ErrorKind::OutOfMemory, &[Setting::Context, Setting::Batch][..])
         );
         assert!(layout(None).fit(&weights, true, 0).unwrap_err().to_string().starts_with("a context of 256 needs"));
+    }
+
+    #[test]
+    fn experts_beyond_the_memory_are_not_refused_and_leave_nothing_to_spare() {
+        let weights = weights("../variant/lfm2moe");
+        let mut roomy = Layout::on_cpu(&weights.model, &Settings::default()).unwrap();
+        let mut short = roomy.clone();
+        let needed = roomy.memory(&weights.model);
+        roomy.fit(&weights, true, needed + 2 * weights.size()).unwrap();
+        short.fit(&weights, true, needed + weights.read_per_pass() as u64).unwrap();
+        assert!(roomy.notes.is_empty() && short.notes[0].ends_with("experts are read as they are chosen"));
+        assert_eq!((short.context, short.room), (roomy.context, short.one_sequence(&weights.model)));
     }
 
     #[test]

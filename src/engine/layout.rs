@@ -34,6 +34,8 @@ pub struct Layout {
     pub isa: Isa,
     pub threads: Threads,
     pub gpu: Option<Offload>,
+    /// The routed experts of the layers before this one are never on the GPU.
+    pub cpu_expert_layers: usize,
     /// Multiplies for the first stage.
     pub qnn: Option<Arc<qnn::Device>>,
     /// Whether the CPU may decode with a coarse copy of the head.
@@ -73,6 +75,7 @@ impl Layout {
             (Some(gpu), _) => {
                 let stale =
                     "the plan's tile sizes were for other kernels, so the defaults are used; run `pudu tune` again";
+                layout.cpu_expert_layers = layout.cpu_expert_layers.max(gpu.cpu_expert_layers.min(model.layers.len()));
                 layout.notes.extend(gpu.tuning.is_none().then(|| stale.into()));
                 layout.offload(
                     model,
@@ -140,6 +143,7 @@ impl Layout {
             isa: settings.isa.unwrap_or_else(Isa::best),
             threads: Threads::detect(),
             gpu: None,
+            cpu_expert_layers: settings.cpu_expert_layers.min(model.layers.len()),
             qnn: None,
             cache_folder: settings.cache_folder.clone(),
             prunes_head: !settings.whole_head,
@@ -181,6 +185,7 @@ impl Layout {
             cache,
             isa,
             gpu,
+            cpu_expert_layers,
             qnn,
             transient: _,
             sequences: _,
@@ -192,7 +197,9 @@ impl Layout {
             origin: _,
             notes: _,
         } = self;
-        let gpu = gpu.as_ref().map(|Offload { device, cut, decode_on }| (device.arithmetic(), cut, decode_on));
+        let gpu = gpu
+            .as_ref()
+            .map(|Offload { device, cut, decode_on }| (device.arithmetic(), cut, decode_on, cpu_expert_layers));
         let qnn = qnn.as_ref().map(|qnn| qnn.arithmetic());
         format!("{:?}", (env!("CARGO_PKG_VERSION"), context, batch, cache, isa, gpu, qnn))
     }
@@ -233,6 +240,18 @@ impl Layout {
             companion: self.companions_side(model)[1],
             ..self.whole_span(model)
         }
+    }
+
+    /// The GPU's layers, cut in two: those that leave their routed experts to the CPU, and the others.
+    pub(super) fn expert_spans(&self, model: &Model, gpu: &Offload) -> [Span; 2] {
+        let cut = self.cpu_expert_layers.max(gpu.cut);
+        let whole = Span { head: false, ..self.gpu_span(model, gpu) };
+        // A companion follows the last layer.
+        let leaves_all = self.cpu_expert_layers == model.layers.len();
+        [
+            Span { layers: gpu.cut..cut, companion: whole.companion && leaves_all, ..whole },
+            Span { layers: cut..model.layers.len(), companion: whole.companion && !leaves_all, ..whole },
+        ]
     }
 
     pub(super) fn whole_span(&self, model: &Model) -> Span {

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{DecodeOn, Layout};
 use crate::backend::{CacheType, KEYS, VALUES};
-use crate::model::Model;
+use crate::model::{Layer, Model};
 
 /// Where a model really runs. It displays as one line.
 #[derive(Clone, Debug, Serialize)]
@@ -17,6 +17,8 @@ pub struct Placement {
     pub layers: usize,
     /// How many of the last of them are on `device`.
     pub gpu_layers: usize,
+    /// How many of those leave their routed experts to the CPU.
+    pub cpu_expert_layers: usize,
     /// The OpenCL device, if one is used.
     pub device: Option<String>,
     /// Where generation runs.
@@ -52,8 +54,10 @@ impl Placement {
         let layers = model.layers.len() + 1;
         let qnn_matrices = layout.qnn_matrices(model).len();
         let gpu = layout.gpu.as_ref();
+        let left_to_cpu = gpu.map_or(0..0, |gpu| layout.expert_spans(model, gpu)[0].layers.clone());
         Placement {
             layers,
+            cpu_expert_layers: model.layers[left_to_cpu].iter().filter_map(Layer::experts).count(),
             gpu_layers: gpu.map_or(0, |gpu| layers - gpu.cut),
             device: gpu.map(|gpu| gpu.device.describe()),
             decode_on: gpu.map_or(DecodeOn::Cpu, |gpu| gpu.decode_on),
@@ -94,6 +98,9 @@ impl fmt::Display for Placement {
         write!(f, ")")?;
         if let Some(device) = &self.device {
             write!(f, ", {} on OpenCL: {device}", to_the_end(cut))?;
+            if self.cpu_expert_layers > 0 {
+                write!(f, "; the experts of {} of those layers on the CPU", self.cpu_expert_layers)?;
+            }
             if self.decode_on == DecodeOn::Cpu {
                 write!(f, "; after the prompt, all on the CPU")?;
             }

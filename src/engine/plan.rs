@@ -25,6 +25,8 @@ pub struct Plan {
 pub struct GpuPlan {
     pub layers: NonZeroUsize,
     pub decode_on: DecodeOn,
+    #[serde(default)]
+    pub cpu_expert_layers: usize,
     /// `None` if it was for the kernels of another version. The rest of the plan still holds.
     #[serde(deserialize_with = "if_understood")]
     pub tuning: Option<Tuning>,
@@ -67,6 +69,9 @@ impl std::fmt::Display for GpuPlan {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let handed_over = if self.decode_on == DecodeOn::Cpu { " --decode-on cpu" } else { "" };
         write!(f, "{}{handed_over}", self.layers)?;
+        if self.cpu_expert_layers > 0 {
+            write!(f, " -ncmoe {}", self.cpu_expert_layers)?;
+        }
         self.tuning.as_ref().map_or(Ok(()), |tuning| write!(f, " ({tuning})"))
     }
 }

@@ -35,6 +35,9 @@ pub struct Settings {
     pub gpu_layers: Option<usize>,
     /// Where those layers run once the prompt is done. Set without `gpu_layers` or a plan, it takes all layers.
     pub decode_on: Option<DecodeOn>,
+    /// In so many of the model's first layers the routed experts stay on the CPU, even where the rest of the layer is on
+    /// the GPU. `usize::MAX` is all of them.
+    pub cpu_expert_layers: usize,
     /// The CPU's instruction set. By default, the best that it has.
     pub isa: Option<Isa>,
     /// The OpenCL device, by part of its name.

@@ -1,14 +1,14 @@
 //! The stages that a layout calls for.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
 use super::companion::Desk;
 use super::{DecodeOn, Layout, Phase};
 use crate::ErrorKind;
-use crate::backend::cpu::CpuStage;
-use crate::backend::opencl::GpuStage;
+use crate::backend::cpu::{CpuExperts, CpuStage};
+use crate::backend::opencl::{GpuStage, Hosted};
 use crate::backend::{Span, Stage};
 use crate::error::Classify;
 use crate::model::Model;
@@ -60,8 +60,12 @@ impl Stages {
         };
         if let Some(gpu) = &layout.gpu {
             let span = layout.gpu_span(model, gpu);
-            let stage =
-                GpuStage::new(&gpu.device, model, span.clone(), &mut |done| progress(share + (1.0 - share) * done));
+            let [left_to_cpu, _] = layout.expert_spans(model, gpu);
+            let host = CpuExperts::new(model.clone(), &left_to_cpu, layout.isa, layout.threads)?;
+            let before = if left_to_cpu.companion { usize::MAX } else { left_to_cpu.layers.end };
+            let hosted = host.map(|host| Hosted { before, host: Arc::new(Mutex::new(host)) });
+            let mut progress = |done| progress(share + (1.0 - share) * done);
+            let stage = GpuStage::new(&gpu.device, model, span.clone(), hosted, &mut progress);
             let stage = stage.kind(ErrorKind::Device)?;
             stages.notes.extend_from_slice(stage.notes());
             stages.main.0.push((span, Box::new(stage)));

@@ -95,16 +95,28 @@ impl Tuner<'_, '_> {
         // The plan is followed from any folder; a bare name stays one.
         let library = self.settings.opencl_library.clone();
         let library = library.map(|path| path.canonicalize().ok().filter(|_| path.iter().count() > 1).unwrap_or(path));
-        let plan = |layers, tuning: &Tuning| GpuPlan {
+        let mut plan = GpuPlan {
             layers: NonZeroUsize::new(layers).unwrap_or(NonZeroUsize::MIN),
             decode_on: DecodeOn::Gpu,
-            tuning: Some(tuning.clone()),
+            cpu_expert_layers: self.base.cpu_expert_layers,
+            tuning: None,
             identity: device.identity(),
             device: self.settings.device.clone(),
-            library: library.clone(),
+            library,
+        };
+        // Experts that the GPU has no room for need not keep the rest off it.
+        let has_experts = self.weights.model.experts().next().is_some();
+        if has_experts && self.layout_for(&plan).is_err() {
+            plan.cpu_expert_layers = all - 1;
+        }
+        let may_leave_experts = has_experts && plan.cpu_expert_layers == 0;
+        let plan = |layers, tuning: &Tuning| GpuPlan {
+            layers: NonZeroUsize::new(layers).unwrap_or(NonZeroUsize::MIN),
+            tuning: Some(tuning.clone()),
+            ..plan.clone()
         };
         let tunings = device.tunings();
-        let slice = BUDGET / 2 / (tunings.len() as u32 + 1);
+        let slice = BUDGET / 2 / (tunings.len() as u32 + 1 + u32::from(may_leave_experts));
         let mut found = Vec::new();
         for tuning in &tunings {
             found.extend(self.try_plan(plan(layers, tuning), slice)?);
@@ -113,6 +125,9 @@ impl Tuner<'_, '_> {
             let best = fastest(found.clone()).and_then(|(best, _)| best.tuning).or(tunings.first().cloned());
             if let Some(tuning) = best {
                 found.extend(self.try_plan(plan(all / 2, &tuning), slice)?);
+                if may_leave_experts {
+                    found.extend(self.try_plan(GpuPlan { cpu_expert_layers: all - 1, ..plan(all, &tuning) }, slice)?);
+                }
             }
         }
         let best_prefill = found.iter().max_by(|a, b| a.1.prefill.total_cmp(&b.1.prefill)).cloned();
@@ -142,6 +157,7 @@ impl Tuner<'_, '_> {
     fn layout_for(&self, plan: &GpuPlan) -> Result<Layout> {
         let model = &self.weights.model;
         let mut layout = self.base.clone();
+        layout.cpu_expert_layers = plan.cpu_expert_layers;
         layout.offload(model, plan.open(self.settings)?, plan.layers.get(), plan.decode_on);
         layout.fit(self.weights, false, available())?;
         // Decoding on the CPU reads the mapping at every token, so that has to stay in memory too.

@@ -8,7 +8,7 @@ use super::budget::mib;
 use super::{Layout, Settings};
 use crate::error::Classify;
 use crate::gguf::{Gguf, Source, Watch};
-use crate::model::Model;
+use crate::model::{Experts, Model};
 use crate::{ErrorKind, Setting, arch, system};
 
 /// A GGUF file, and the model that it describes.
@@ -115,11 +115,13 @@ impl Weights {
         self.gguf.tensors().map(|tensor| tensor.data.len() as u64).sum()
     }
 
-    /// Bytes of weights that one decoding pass reads.
+    /// Bytes of weights that a pass over one token reads.
     pub fn read_per_pass(&self) -> usize {
-        let projection = self.model.embedding.per_layer.iter().map(|input| &input.projection);
-        let head = self.model.head.iter().map(|head| &head.output);
-        let layers = self.model.layers.iter().flat_map(|layer| layer.linears());
-        layers.chain(projection).chain(head).map(|linear| linear.weight.data().len()).sum()
+        self.model.read_by_every_token() + self.model.experts().map(Experts::bytes_chosen).sum::<usize>()
+    }
+
+    /// The same for a pass over so many `tokens`, if each chooses its experts at random.
+    pub fn read_for(&self, tokens: usize) -> f64 {
+        self.model.read_for(tokens)
     }
 }

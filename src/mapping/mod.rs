@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use memmap2::{Mmap, UncheckedAdvice};
+use memmap2::{Advice, Mmap, UncheckedAdvice};
 
 enum Store {
     Mapped(Mmap),
@@ -31,6 +31,18 @@ impl Bytes {
         self.get(range.clone())?;
         let start = self.range.start;
         Some(Bytes { store: self.store.clone(), range: start + range.start..start + range.end })
+    }
+
+    /// Has the system start to read the mapped pages that are not in memory.
+    pub fn request(&self) {
+        // Linux cuts each request to the device's read-ahead, which is this much by default.
+        const PIECE: usize = 128 << 10;
+        if let Store::Mapped(map) = &*self.store {
+            for start in (self.range.start / PIECE * PIECE..self.range.end).step_by(PIECE) {
+                let from = start.max(self.range.start);
+                let _ = map.advise_range(Advice::WillNeed, from, self.range.end.min(start + PIECE) - from);
+            }
+        }
     }
 
     /// Lets the system take back mapped pages. The bytes stay valid: a later read fetches them again.

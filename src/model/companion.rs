@@ -1,6 +1,6 @@
 //! A few layers that guess a model's later tokens from its hidden state.
 
-use super::{KeyValueSource, Linear, Matrix, Mixer, Model, Norm};
+use super::{Experts, KeyValueSource, Linear, Matrix, Mixer, Model, Norm};
 
 /// With `h` the target's hidden state after its final norm, and `id` the token that was chosen from it:
 ///
@@ -59,7 +59,8 @@ impl Companion {
     /// Of the weights that are its own, but for a table of tokens.
     pub fn bytes(&self) -> usize {
         let sparse = self.clusters.iter().flat_map(|clusters| [&clusters.centroids, &clusters.head]);
-        self.linears().chain(&self.output).chain(sparse).map(|linear| linear.weight.data().len()).sum()
+        let linears = self.linears().chain(&self.output).chain(sparse).map(|linear| linear.weight.data().len());
+        linears.chain(self.model.experts().map(Experts::bytes)).sum()
     }
 
     /// Bytes of weights that one guess reads, if its head is read whole.
@@ -69,7 +70,7 @@ impl Companion {
         let sparse = self.clusters.as_ref().map(|clusters| {
             clusters.centroids.weight.data().len() + clusters.scored() * clusters.head.weight.row_bytes()
         });
-        whole.chain(sparse).sum()
+        whole.chain(sparse).chain(self.model.experts().map(Experts::bytes_chosen)).sum()
     }
 }
 

@@ -29,7 +29,31 @@ pub struct Attention {
     pub scale: f32,
     /// A token sees this many positions, its own included.
     pub window: Option<usize>,
+    pub tweaks: Tweaks,
     pub output: Linear,
+}
+
+/// Changes to attention's scores that few families make.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tweaks {
+    pub temperature: Option<Temperature>,
+    /// A score becomes `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// For each head, one more score in its softmax, which has no value.
+    pub sinks: Option<Vec<f32>>,
+}
+
+/// Multiplies a query by `1 + scale * ln(1 + ⌊place / period⌋)`, where `place` is the token's in the cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Temperature {
+    pub scale: f32,
+    pub period: usize,
+}
+
+impl Temperature {
+    pub fn at(self, place: usize) -> f32 {
+        1.0 + self.scale * ((place / self.period) as f32).ln_1p()
+    }
 }
 
 #[allow(clippy::large_enum_variant)]

@@ -1,16 +1,18 @@
 //! A model as plain data. Back ends run this description and never see a family's name.
 
 mod companion;
+mod experts;
 mod matrix;
 mod mixer;
 mod pooler;
 mod validate;
 
 pub use companion::{Clusters, Companion};
+pub use experts::{Expert, Experts, Gating, Router, Scoring, SharedExpert};
 pub use matrix::{Linear, Matrix};
-pub use mixer::{Attention, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv};
+pub use mixer::{Attention, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv, Temperature, Tweaks};
 pub use pooler::{Pooler, Pooling};
-pub use validate::{MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE};
+pub use validate::{MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE};
 
 pub struct Model {
     /// Length of a token's hidden state.
@@ -63,11 +65,23 @@ pub struct Layer {
     pub mixer: Mixer,
     pub mixer_post_norm: Option<Norm>,
     pub ffn_norm: Norm,
-    pub ffn: FeedForward,
+    pub ffn: Ffn,
     pub ffn_post_norm: Option<Norm>,
     pub residual_scale: f32,
     pub per_layer: Option<PerLayerBlock>,
     pub output_scale: f32,
+}
+
+#[allow(clippy::large_enum_variant)]
+pub enum Ffn {
+    Dense(FeedForward),
+    Experts(Experts),
+}
+
+impl From<FeedForward> for Ffn {
+    fn from(block: FeedForward) -> Ffn {
+        Ffn::Dense(block)
+    }
 }
 
 /// `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` with no gate.
@@ -121,6 +135,24 @@ impl Model {
         self.embedding.per_layer.as_ref().map_or(0, |input| input.size * self.layers.len())
     }
 
+    /// Of the layers that have any.
+    pub fn experts(&self) -> impl Iterator<Item = &Experts> {
+        self.layers.iter().filter_map(Layer::experts)
+    }
+
+    /// Bytes of weights, without the tables that are read by row and the routed experts.
+    pub fn read_by_every_token(&self) -> usize {
+        let projection = self.embedding.per_layer.iter().map(|input| &input.projection);
+        let head = self.head.iter().map(|head| &head.output);
+        let layers = self.layers.iter().flat_map(|layer| layer.linears());
+        layers.chain(projection).chain(head).map(|linear| linear.weight.data().len()).sum()
+    }
+
+    /// The bytes of weights to expect of a pass over so many `tokens`.
+    pub fn read_for(&self, tokens: usize) -> f64 {
+        self.read_by_every_token() as f64 + self.experts().map(|experts| experts.bytes_for(tokens)).sum::<f64>()
+    }
+
     /// The last layer that remembers tokens. Once it has stored a token, the rest of the pass only
     /// feeds that token's logits, and is skipped if nobody asked for them.
     pub fn last_stateful_layer(&self) -> usize {
@@ -129,12 +161,26 @@ impl Model {
 }
 
 impl Layer {
-    /// Every projection of the layer.
+    pub fn experts(&self) -> Option<&Experts> {
+        match &self.ffn {
+            Ffn::Dense(_) => None,
+            Ffn::Experts(experts) => Some(experts),
+        }
+    }
+
+    /// The projections that every token goes through: all but the routed experts'.
     pub fn linears(&self) -> Vec<&Linear> {
         let mut all = self.mixer.inputs().to_vec();
         all.push(self.mixer.output());
-        all.extend(&self.ffn.gate);
-        all.extend([&self.ffn.up, &self.ffn.down]);
+        let block = match &self.ffn {
+            Ffn::Dense(block) => Some(block),
+            Ffn::Experts(Experts { router, shared, .. }) => {
+                all.push(&router.projection);
+                all.extend(shared.iter().flat_map(|shared| &shared.gate));
+                shared.as_ref().map(|shared| &shared.block)
+            }
+        };
+        all.extend(block.into_iter().flat_map(|block| block.gate.iter().chain([&block.up, &block.down])));
         all.extend(self.per_layer.iter().flat_map(|block| [&block.gate, &block.projection]));
         all
     }

@@ -3,14 +3,17 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{
-    Attention, Companion, DeltaNet, FeedForward, KeyValueSource, Layer, Linear, Matrix, Mixer, Model, Norm, Rope,
-    ShortConv,
+    Activation, Attention, Companion, DeltaNet, Experts, FeedForward, Ffn, Gating, KeyValueSource, Layer, Linear,
+    Matrix, Mixer, Model, Norm, Rope, ShortConv, Tweaks,
 };
 
 /// The most rows or columns of a matrix, and the longest window or context.
 pub const MAX_SIZE: usize = 1 << 24;
 pub const MAX_LAYERS: usize = 1024;
 pub const MAX_HEAD_SIZE: usize = 1024;
+pub const MAX_EXPERTS: usize = 1024;
+/// The most experts that one token takes.
+pub const MAX_CHOSEN: usize = 64;
 const MAX_TAPS: usize = 64;
 
 impl Model {
@@ -71,7 +74,11 @@ impl Model {
             Mixer::ShortConv(conv) => check_short_conv(conv, width)?,
             Mixer::DeltaNet(net) => check_delta_net(net, width)?,
         }
-        check_feed_forward(&layer.ffn, width)?;
+        match &layer.ffn {
+            Ffn::Dense(block) => check_feed_forward(block, width)?,
+            Ffn::Experts(_) if layer.norms_replace => bail!("norms that replace the residual do not go with experts"),
+            Ffn::Experts(experts) => check_experts(experts, width)?,
+        }
         match (&layer.per_layer, &self.embedding.per_layer) {
             (None, None) => Ok(()),
             (Some(block), Some(input)) => {
@@ -91,6 +98,7 @@ impl Model {
         linear("the output projection", &attention.output, self.width, heads * head_size)?;
         norms(&attention.query_norm, head_size)?;
         positive("the attention scale", attention.scale)?;
+        check_tweaks(&attention.tweaks, heads)?;
         within("the window", window.unwrap_or(1), MAX_SIZE)?;
         if let Some(rope) = attention.rope {
             let pairs = self.ropes.get(rope).context("its rotation is missing")?.frequencies.len();
@@ -159,6 +167,37 @@ fn check_feed_forward(ffn: &FeedForward, width: usize) -> Result<()> {
     let size = ffn.up.weight.rows();
     ffn.gate.iter().chain([&ffn.up]).try_for_each(|up| linear("a feed-forward input", up, size, width))?;
     linear("the feed-forward output", &ffn.down, width, size)
+}
+
+fn check_experts(experts: &Experts, width: usize) -> Result<()> {
+    let Experts { router, each, .. } = experts;
+    within("the number of experts", each.len(), MAX_EXPERTS)?;
+    within("the number of chosen experts", router.chosen, each.len().min(MAX_CHOSEN))?;
+    linear("the router", &router.projection, each.len(), width)?;
+    router.bias.iter().try_for_each(|bias| vector("the router's bias", bias, each.len()))?;
+    norms([&router.norm, &experts.norm, &experts.post_norm].into_iter().flatten(), width)?;
+    ensure!(experts.gating != Gating::Plain(Activation::GeluExact), "experts do not take the exact GELU");
+    let size = each[0].up.weight.rows();
+    let form = |linear: &Linear| (linear.weight.kind(), linear.bias.is_some());
+    for expert in each {
+        [&expert.gate, &expert.up].into_iter().try_for_each(|up| linear("an expert's input", up, size, width))?;
+        linear("an expert's output", &expert.down, width, size)?;
+        ensure!(expert.scale.is_finite(), "an expert's scale is not finite");
+        ensure!(expert.linears().map(form) == each[0].linears().map(form), "the experts differ in type or bias");
+    }
+    let Some(shared) = &experts.shared else { return Ok(()) };
+    shared.gate.iter().try_for_each(|gate| linear("the shared expert's gate", gate, 1, width))?;
+    norms(&shared.post_norm, width)?;
+    check_feed_forward(&shared.block, width)
+}
+
+fn check_tweaks(tweaks: &Tweaks, heads: usize) -> Result<()> {
+    if let Some(temperature) = tweaks.temperature {
+        positive("the temperature's scale", temperature.scale)?;
+        within("the temperature's period", temperature.period, MAX_SIZE)?;
+    }
+    tweaks.soft_cap.map_or(Ok(()), |cap| positive("the cap on attention scores", cap))?;
+    tweaks.sinks.iter().try_for_each(|sinks| vector("the list of sinks", sinks, heads))
 }
 
 fn check_short_conv(conv: &ShortConv, width: usize) -> Result<()> {

@@ -12,6 +12,16 @@ pub(super) fn user_id() -> u32 {
     unsafe { libc::geteuid() }
 }
 
+/// How often this process has had to wait for a page from storage.
+pub fn major_faults() -> u64 {
+    // SAFETY: zeros are a valid `rusage`, which getrusage only fills.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage.ru_majflt as u64
+    }
+}
+
 /// Whether `file` is served by a FUSE file system, as Android's shared storage is.
 pub fn is_on_fuse(file: &File) -> bool {
     const FUSE_SUPER_MAGIC: u32 = 0x6573_5546;

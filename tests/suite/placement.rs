@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Run, Scratch, answer, command, generation, tiny};
+use crate::support::{Case, Run, Scratch, answer, command, generation, tiny};
 
 const LLAMA: &str = "arch/llama";
 
@@ -29,6 +29,18 @@ fn the_placement_line_names_the_layers_on_opencl() {
     let run = Run::of(&mut generation("arch/gemma4", &["-p", "a", "-n", "1", "-ngl", "2", "--json"]));
     assert!(run.stderr.contains("share a cache, so it has 1"), "{run:?}");
     assert_eq!(run.json()["placement"]["gpu_layers"], 1);
+}
+
+#[test]
+fn experts_stay_on_the_cpu_where_that_is_asked_for() {
+    for (name, flags, layers) in [
+        ("variant/gpt-oss-odd", &["-cmoe"][..], 2),
+        ("variant/granitemoe-shared", &["--cpu-moe", "-b", "1"], 1),
+        ("variant/lfm2moe", &["-ncmoe", "2", "-b", "7"], 1),
+    ] {
+        let (run, _) = Case::named(name).check(&[&["-ngl", "99", "-t", "2"], flags].concat(), &[]);
+        assert!(run.stderr.contains(&format!("; the experts of {layers} of those layers on the CPU")), "{run:?}");
+    }
 }
 
 /// The same tokens, at probabilities that differ only by the devices' rounding.

@@ -12,8 +12,13 @@ sealed class Backend {
      *
      * @property layers How many of the last layers, the output head counting as one. By default all.
      * @property decodeOnCpu Only prompts run on the GPU.
+     * @property expertsOnCpu The routed experts of a mixture stay on the CPU, which reads them from the file.
      */
-    data class GPU @JvmOverloads constructor(val layers: Int? = null, val decodeOnCpu: Boolean = false) : Backend()
+    data class GPU @JvmOverloads constructor(
+        val layers: Int? = null,
+        val decodeOnCpu: Boolean = false,
+        val expertsOnCpu: Boolean = false,
+    ) : Backend()
 }
 
 /**
@@ -60,6 +65,7 @@ data class EngineConfig @JvmOverloads constructor(
         "threads" to (backend as? Backend.CPU)?.numOfThreads,
         "gpu_layers" to if (backend is Backend.GPU) backend.layers ?: Int.MAX_VALUE else 0,
         "decode_on" to "cpu".takeIf { backend is Backend.GPU && backend.decodeOnCpu },
+        "cpu_expert_layers" to Int.MAX_VALUE.takeIf { backend is Backend.GPU && backend.expertsOnCpu },
         "context" to maxNumTokens,
         "cache_folder" to (cacheDir ?: appCache()),
         "sequences" to sequences,

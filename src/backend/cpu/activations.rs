@@ -1,10 +1,11 @@
 //! The input of a matrix product, kept in the forms that its matrices need.
 
 use anyhow::Result;
+use arrayvec::ArrayVec;
 
 use super::buffer::Buffer;
 use super::kernel::{BAND, Input, Kernels, MAX_TILE, Quantised, Scaling};
-use super::team::{Grid, Team, Tile};
+use super::team::{Grid, MOST_IN_SERIES, Series, Team, Tile};
 use crate::model::Linear;
 use crate::quant::GROUP;
 
@@ -13,11 +14,27 @@ pub struct Activations {
     /// One for each [`Scaling`]: matrices that share an input may differ in it.
     quantised: [Buffer<Quantised>; 2],
     tokens: usize,
+    capacity: usize,
     /// An accelerator reads floats, whatever the format of its matrices.
     pub always_floats: bool,
 }
 
+/// Consecutive rows that are an input by themselves, as each expert's are.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub first: usize,
+    pub tokens: usize,
+}
+
+impl Run {
+    /// It takes whole tiles.
+    pub fn rows(self, kernels: &dyn Kernels) -> usize {
+        self.tokens.next_multiple_of(kernels.tile(self.tokens))
+    }
+}
+
 /// How threads share the filling.
+#[derive(Clone, Copy)]
 pub enum Cut {
     Tokens,
     /// A band is too short for a scale by block, so [`Activations::finish_bands`] must follow.
@@ -29,9 +46,16 @@ type Part<'a> = (Tile<'a, f32>, (Tile<'a, Quantised>, Tile<'a, Quantised>));
 
 impl Activations {
     pub fn new(batch: usize, columns: usize) -> Result<Activations> {
-        let quantised = || Buffer::new((batch + MAX_TILE) * columns.div_ceil(GROUP));
+        let capacity = batch + MAX_TILE;
+        let quantised = || Buffer::new(capacity * columns.div_ceil(GROUP));
         let quantised = [quantised()?, quantised()?];
-        Ok(Activations { floats: Buffer::new(batch * columns)?, quantised, tokens: 0, always_floats: false })
+        Ok(Activations {
+            floats: Buffer::new(capacity * columns)?,
+            quantised,
+            tokens: 0,
+            capacity,
+            always_floats: false,
+        })
     }
 
     pub fn bytes(batch: usize, columns: usize) -> usize {
@@ -42,6 +66,16 @@ impl Activations {
         Input { tokens: self.tokens, floats: &self.floats, quantised: [&self.quantised[0], &self.quantised[1]] }
     }
 
+    /// The most rows that runs can take together.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn input_of(&self, run: Run, columns: usize) -> Input<'_> {
+        let quantised = self.quantised.each_ref().map(|all| &all[run.first * columns.div_ceil(GROUP)..]);
+        Input { tokens: run.tokens, floats: &self.floats[run.first * columns..], quantised }
+    }
+
     /// Makes room for `tokens` rows that `readers` will multiply. The writer fills one part of the grids.
     pub fn prepare(
         &mut self,
@@ -50,12 +84,79 @@ impl Activations {
         readers: &[&Linear],
         cut: Cut,
     ) -> (Writer, Grids<'_>) {
-        let (columns, tile) = (readers[0].weight.columns(), kernels.tile(tokens));
-        let tile_len = columns.div_ceil(GROUP) * tile;
         self.tokens = tokens;
-        let floats = &mut self.floats[..tokens * columns];
-        let [by_group, by_block] = self.quantised.each_mut().map(|all| {
-            let tiles = &mut all[..tokens.div_ceil(tile) * tile_len];
+        let writer = self.writer(kernels, tokens, readers, cut);
+        (writer, self.room().take(kernels, tokens, readers[0].weight.columns(), cut))
+    }
+
+    /// As `prepare`, for runs that follow each other from row 0 on. All have readers like `readers`.
+    pub fn prepare_runs(
+        &mut self,
+        kernels: &'static dyn Kernels,
+        runs: &[Run],
+        readers: &[&Linear],
+        cut: Cut,
+    ) -> (ArrayVec<Writer, MOST_IN_SERIES>, Series<Grids<'_>>) {
+        let writers = runs.iter().map(|run| self.writer(kernels, run.tokens, readers, cut)).collect();
+        let mut room = self.room();
+        (writers, runs.iter().map(|run| room.take(kernels, run.tokens, readers[0].weight.columns(), cut)).collect())
+    }
+
+    fn room(&mut self) -> Room<'_> {
+        Room { floats: &mut self.floats, quantised: self.quantised.each_mut().map(|all| &mut **all) }
+    }
+
+    fn writer(&self, kernels: &'static dyn Kernels, tokens: usize, readers: &[&Linear], cut: Cut) -> Writer {
+        let wanted = |form| readers.iter().any(|reader| scaling(reader) == form);
+        let postponed = matches!(cut, Cut::Bands) && wanted(Some(Scaling::Block));
+        Writer {
+            kernels,
+            tokens,
+            floats: self.always_floats || wanted(None) || postponed,
+            by_group: wanted(Some(Scaling::Group)),
+            by_block: wanted(Some(Scaling::Block)) && !postponed,
+        }
+    }
+
+    /// Quantises what was written by bands, if `reader` wants it scaled by block.
+    pub fn finish_bands<S: Send>(&mut self, kernels: &dyn Kernels, reader: &Linear, team: &mut Team<S>) {
+        self.finish_runs(kernels, &[Run { first: 0, tokens: self.tokens }], reader, team);
+    }
+
+    pub fn finish_runs<S: Send>(&mut self, kernels: &dyn Kernels, runs: &[Run], reader: &Linear, team: &mut Team<S>) {
+        if scaling(reader) != Some(Scaling::Block) {
+            return;
+        }
+        let columns = reader.weight.columns();
+        let mut rest = &mut self.quantised[Scaling::Block as usize][..];
+        let tiles = runs.iter().map(|run| {
+            let tiles = cut_off(&mut rest, run.rows(kernels) * columns / GROUP);
+            Grid::rows(tiles, kernels.tile(run.tokens) * columns / GROUP, 1)
+        });
+        team.for_each(Series::from_iter(tiles), |(run, mut part), _| {
+            let Run { first, tokens } = runs[run];
+            let tile = kernels.tile(tokens);
+            for (index, out) in part.each_row() {
+                let rest = &self.floats[(first + index * tile) * columns..(first + tokens) * columns];
+                kernels.quantise(&rest[..rest.len().min(tile * columns)], tokens, Scaling::Block, out);
+            }
+        });
+    }
+}
+
+/// The rows that are not given out yet.
+struct Room<'a> {
+    floats: &'a mut [f32],
+    quantised: [&'a mut [Quantised]; 2],
+}
+
+impl<'a> Room<'a> {
+    fn take(&mut self, kernels: &dyn Kernels, tokens: usize, columns: usize, cut: Cut) -> Grids<'a> {
+        let tile = kernels.tile(tokens);
+        let tile_len = columns.div_ceil(GROUP) * tile;
+        let floats = &mut cut_off(&mut self.floats, tokens.next_multiple_of(tile) * columns)[..tokens * columns];
+        let [by_group, by_block] = self.quantised.each_mut().map(|rest| {
+            let tiles = cut_off(rest, tokens.div_ceil(tile) * tile_len);
             match cut {
                 Cut::Tokens => Grid::rows(tiles, tile_len, 1),
                 Cut::Bands => Grid::columns(tiles, tile_len, tile),
@@ -65,35 +166,12 @@ impl Activations {
             Cut::Tokens => Grid::rows(floats, columns, tile),
             Cut::Bands => Grid::columns(floats, columns, BAND),
         };
-        let wanted = |form| readers.iter().any(|reader| scaling(reader) == form);
-        let postponed = matches!(cut, Cut::Bands) && wanted(Some(Scaling::Block));
-        let writer = Writer {
-            kernels,
-            tokens,
-            floats: self.always_floats || wanted(None) || postponed,
-            by_group: wanted(Some(Scaling::Group)),
-            by_block: wanted(Some(Scaling::Block)) && !postponed,
-        };
-        (writer, (floats, (by_group, by_block)))
+        (floats, (by_group, by_block))
     }
+}
 
-    /// Quantises what was written by bands, if `reader` wants it scaled by block.
-    pub fn finish_bands<S: Send>(&mut self, kernels: &dyn Kernels, reader: &Linear, team: &mut Team<S>) {
-        if scaling(reader) != Some(Scaling::Block) {
-            return;
-        }
-        let (tokens, columns) = (self.tokens, reader.weight.columns());
-        let tile = kernels.tile(tokens);
-        let tile_len = columns / GROUP * tile;
-        let floats = &self.floats[..tokens * columns];
-        let tiles = &mut self.quantised[Scaling::Block as usize][..tokens.div_ceil(tile) * tile_len];
-        team.for_each(Grid::rows(tiles, tile_len, 1), |mut part, _| {
-            for (index, out) in part.each_row() {
-                let rest = &floats[index * tile * columns..];
-                kernels.quantise(&rest[..rest.len().min(tile * columns)], tokens, Scaling::Block, out);
-            }
-        });
-    }
+fn cut_off<'a, T>(rest: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+    rest.split_off_mut(..len).expect("the rows are within the capacity")
 }
 
 /// How `reader` wants its input quantised, if at all.

@@ -107,7 +107,7 @@ impl Step<'_> {
 
     /// Writes a row of all heads' results for each token.
     pub fn attend(self, workspace: &mut Workspace, queries: Columns, cache: &Cache, out: &mut [f32]) {
-        let Attention { heads, kv_heads, head_size: size, gated, scale, .. } = *self.attention;
+        let Attention { heads, kv_heads, head_size: size, gated, scale, ref tweaks, .. } = *self.attention;
         let (kernels, stride) = (workspace.kernels, if gated { 2 * size } else { size });
         let padded = cache.placing.size;
         let (tile_tokens, tile_heads) = self.tile(queries.tokens(), workspace.team.threads());
@@ -118,11 +118,14 @@ impl Step<'_> {
             let (results, spare) = rest.split_at_mut(count * padded);
             let place = |query: usize| (first_token + query / tile_heads, first_head + query % tile_heads);
             let mut visible = [const { 0..0 }; MAX_QUERIES];
+            let mut sinks = [0.0; MAX_QUERIES];
             for (query, row) in prepared.chunks_exact_mut(padded).enumerate() {
                 let ((token, head), (row, padding)) = (place(query), row.split_at_mut(size));
                 prepare(kernels, queries.get(token, head * stride, size), self.attention.query_norm.as_ref(), row);
                 self.rotate(token, row);
-                vector::scale(row, scale);
+                let temperature = tweaks.temperature.map_or(1.0, |temperature| temperature.at(self.position(token)));
+                vector::scale(row, scale * temperature);
+                sinks[query] = tweaks.sinks.as_ref().map_or(0.0, |sinks| sinks[head]);
                 padding.fill(0.0);
                 visible[query] = self.visible(token);
             }
@@ -130,7 +133,8 @@ impl Step<'_> {
             // What lies between packed segments is stale, and must not be read.
             for visible in visible[..count].chunk_by(|earlier, later| later.start < earlier.end) {
                 floats = floats.end..floats.end + visible.len() * padded;
-                let ready = Queries { floats: &prepared[floats.clone()], visible };
+                let sinks = tweaks.sinks.as_ref().map(|_| &sinks[floats.start / padded..floats.end / padded]);
+                let ready = Queries { floats: &prepared[floats.clone()], visible, sinks, soft_cap: tweaks.soft_cap };
                 kernels.attend(cache.head(first_head / (heads / kv_heads)), ready, spare, &mut results[floats.clone()]);
             }
             for (query, result) in results.chunks_exact(padded).enumerate() {
@@ -149,6 +153,11 @@ impl Step<'_> {
 
     fn place(self, token: usize) -> usize {
         self.spots.map_or(self.segment.position + token, |spots| spots[token].place)
+    }
+
+    /// In its own sequence.
+    fn position(self, token: usize) -> usize {
+        self.place(token) - self.spots.map_or(0, |spots| spots[token].sight.start)
     }
 
     fn visible(self, token: usize) -> Range<usize> {

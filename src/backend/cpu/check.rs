@@ -174,18 +174,24 @@ fn attention(kernels: &dyn Kernels, types: [CacheType; 2], rng: &mut Rng) -> Out
 
     let queries = random(rng, count * size, 2.0);
     let (mut got, mut alone, mut want) = (vec![0.0; count * size], vec![0.0; size], Vec::new());
-    kernels.attend(cache.head(0), Queries { floats: &queries, visible: &visible }, &mut spare, &mut got);
-    for ((floats, visible), got) in queries.chunks(size).zip(visible.chunks(1)).zip(got.chunks(size)) {
-        kernels.attend(cache.head(0), Queries { floats, visible }, &mut spare, &mut alone);
+    let sinks = rng.bool().then(|| random(rng, count, 8.0));
+    let soft_cap = rng.bool().then_some(3.0);
+    let all = Queries { floats: &queries, visible: &visible, sinks: sinks.as_deref(), soft_cap };
+    kernels.attend(cache.head(0), all, &mut spare, &mut got);
+    for (index, (floats, got)) in queries.chunks(size).zip(got.chunks(size)).enumerate() {
+        let visible = &visible[index..=index];
+        let sinks = all.sinks.map(|sinks| &sinks[index..=index]);
+        kernels.attend(cache.head(0), Queries { floats, visible, sinks, soft_cap }, &mut spare, &mut alone);
         if alone != got {
             return Err("a query alone gives other bits than in a batch".into());
         }
         let query = if types[KEYS] == Q8_0 { rounded_to_codes(kernels, floats) } else { floats.into() };
         let mut sums = vec![0.0; size];
-        let mut total = 0.0;
+        let mut total = sinks.map_or(0.0, |sinks| f64::from(sinks[0]).exp());
         let rows = keys.chunks(head_size).zip(values.chunks(head_size));
         for (key, value) in rows.skip(visible[0].start - held.start).take(visible[0].len()) {
-            let weight = dot(&query, key).exp();
+            let score = dot(&query, key);
+            let weight = soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp();
             total += weight;
             sums.iter_mut().zip(value).for_each(|(sum, &value)| *sum += weight * f64::from(value));
         }

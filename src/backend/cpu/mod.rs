@@ -6,6 +6,8 @@ mod buffer;
 mod cache;
 mod check;
 mod companion;
+mod experts;
+mod feed_forward;
 mod head;
 mod kernel;
 mod offload;
@@ -21,6 +23,7 @@ mod workspace;
 
 pub use check::check;
 pub use companion::Ends;
+pub use experts::CpuExperts;
 pub use head::coarse_head_bytes;
 pub use kernel::Isa;
 pub use stage::{CpuStage, memory_needed};

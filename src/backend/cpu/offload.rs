@@ -29,7 +29,7 @@ pub struct Ready<'a>(&'a [Product]);
 
 impl Offload {
     pub fn multiply<'a>(&mut self, linears: impl IntoIterator<Item = &'a Linear>, input: Input) -> Ready<'_> {
-        let Some(accelerator) = self.accelerator.as_mut().filter(|_| self.wanted) else { return Ready(&[]) };
+        let Some(accelerator) = self.accelerator.as_mut().filter(|_| self.wanted) else { return Ready::NONE };
         let mut count = 0;
         for linear @ Linear { weight, .. } in linears {
             if self.failure.is_none() && accelerator.takes(weight) {
@@ -52,6 +52,8 @@ impl Offload {
 }
 
 impl Ready<'_> {
+    pub const NONE: Ready<'static> = Ready(&[]);
+
     /// Fills `sums` with one band of `linear` for each token, if its product is here.
     pub fn fill(self, linear: &Linear, band: usize, sums: &mut [Sums]) -> bool {
         let address = std::ptr::from_ref(linear).addr();

@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use super::attention::{Angles, Columns, Step};
 use super::buffer::Buffer;
+use super::experts::Routed;
+use super::feed_forward;
 use super::kernel::{Curve, vector};
 use super::packing::Spot;
 use super::recurrent::{self, Recurrent};
 use super::slots::{Kept, Slots};
 use super::workspace::{Factor, SharedRow, Workspace};
 use crate::backend::{Batch, Segment};
-use crate::model::{KeyValueSource, Layer, Linear, Mixer, Model, Norm};
+use crate::model::{Ffn, KeyValueSource, Layer, Linear, Mixer, Model, Norm};
 
 /// Consecutive rows of a batch.
 pub struct Tokens<'a> {
@@ -47,6 +49,8 @@ pub struct Pass {
     pub projected: Buffer<f32>,
     pub convolved: Buffer<f32>,
     pub mixed: Buffer<f32>,
+    /// If any of the layers has experts.
+    pub routed: Option<Routed>,
 }
 
 impl Pass {
@@ -84,17 +88,19 @@ impl Pass {
 
     pub fn layer(&mut self, model: &Model, index: usize, tokens: &mut Tokens) {
         let layer = &model.layers[index];
-        let (output, ffn) = (layer.mixer.output(), &layer.ffn);
+        let output = layer.mixer.output();
         let count = self.mix(model, index, tokens, true);
         self.workspace.load(&self.mixed[..count], None, &[output]);
         self.add_residual(output, layer.mixer_post_norm.as_ref(), layer.residual_scale, tokens.hidden);
 
-        let first = ffn.gate.as_ref().unwrap_or(&ffn.up);
-        let factor = if ffn.gate.is_some() { Factor::Product(&ffn.up) } else { Factor::One };
-        let norm = self.norm_for_input(layer, &layer.ffn_norm, tokens.hidden);
-        self.workspace.load(tokens.hidden, norm, &[first, &ffn.up]);
-        self.workspace.gate(first, ffn.activation.into(), factor, &ffn.down);
-        self.add_residual(&ffn.down, layer.ffn_post_norm.as_ref(), layer.residual_scale, tokens.hidden);
+        match &layer.ffn {
+            Ffn::Dense(block) => {
+                let norm = self.norm_for_input(layer, &layer.ffn_norm, tokens.hidden);
+                feed_forward::widen(&mut self.workspace, block, norm, tokens.hidden);
+                self.add_residual(&block.down, layer.ffn_post_norm.as_ref(), layer.residual_scale, tokens.hidden);
+            }
+            Ffn::Experts(experts) => self.add_experts(layer, experts, tokens.hidden),
+        }
 
         if let Some(block) = &layer.per_layer {
             let values = &tokens.per_layer[index * block.gate.weight.rows()..];

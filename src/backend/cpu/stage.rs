@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::attention::Angles;
 use super::buffer::Buffer;
+use super::experts::{Demand, Routed};
 use super::head::{Finisher, coarse_head_bytes};
 use super::kernel::Isa;
 use super::packing;
@@ -45,6 +46,7 @@ impl CpuStage {
             projected: Buffer::new(span.batch * sizes.projected)?,
             convolved: Buffer::new(span.batch * sizes.projected)?,
             mixed: Buffer::new(span.batch * sizes.columns)?,
+            routed: Demand::of(&model, &span).map(Routed::new).transpose()?,
         };
         let finisher = Finisher::new(&model)?;
         let companions_finisher =
@@ -85,7 +87,8 @@ pub fn memory_needed(model: &Model, span: &Span, threads: Threads) -> u64 {
     let sizes = Sizes::of(model, span);
     let logits = if span.head { (FEW_ROWS + 2) * model.vocab() } else { 0 };
     let own = size_of::<f32>() * (span.batch * (2 * sizes.projected + sizes.columns) + logits);
-    (own + Workspace::bytes(&sizes, threads.prefill.max(threads.decode))) as u64
+    let routed = Demand::of(model, span).map_or(0, Demand::bytes);
+    (own + routed + Workspace::bytes(&sizes, threads.prefill.max(threads.decode))) as u64
 }
 
 impl Stage for CpuStage {
@@ -105,6 +108,9 @@ impl Stage for CpuStage {
         let pass = &mut self.pass;
         pass.workspace.team.use_threads(if count <= FEW_ROWS { self.threads.decode } else { self.threads.prefill });
         pass.workspace.offload.wanted = batch.is_prompt;
+        if let Some(routed) = &mut pass.routed {
+            routed.watch_memory();
+        }
         pass.first_index = companion.map_or(0, |_| self.model.layers.len());
         if let Some(Companion { input, .. }) = companion {
             pass.workspace.load(batch.hidden, None, &[input]);

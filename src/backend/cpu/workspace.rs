@@ -9,7 +9,7 @@ use super::team::{Grid, Team};
 use super::topology::Topology;
 use super::{buffer::Buffer, cache::padded};
 use crate::backend::{Accelerator, Span};
-use crate::model::{Companion, Linear, Mixer, Model, Norm};
+use crate::model::{Companion, Layer, Linear, Mixer, Model, Norm};
 
 /// The widest rows that a stage's buffers must hold.
 pub struct Sizes {
@@ -41,6 +41,7 @@ impl Sizes {
     fn without_companion(model: &Model, span: &Span) -> Sizes {
         let layers = &model.layers[span.layers.clone()];
         let mut linears: Vec<_> = layers.iter().flat_map(|layer| layer.linears()).collect();
+        linears.extend(layers.iter().filter_map(Layer::experts).flat_map(|experts| experts.each[0].linears()));
         linears.extend(model.head.iter().filter(|_| span.head).map(|head| &head.output));
         linears.extend(model.embedding.per_layer.iter().map(|input| &input.projection));
         let columns = linears.iter().map(|linear| linear.weight.columns()).fold(model.width, usize::max);
@@ -59,8 +60,8 @@ impl Sizes {
 
 /// One thread's own memory.
 pub struct Scratch {
-    product: kernel::Scratch,
-    sums: [Buffer<Sums>; 2],
+    pub product: kernel::Scratch,
+    pub sums: [Buffer<Sums>; 2],
     pub rows: Buffer<f32>,
 }
 
@@ -81,8 +82,8 @@ pub struct Workspace {
     pub kernels: &'static dyn Kernels,
     pub team: Team<Scratch>,
     /// What the next product multiplies.
-    input: Activations,
-    spare: Activations,
+    pub input: Activations,
+    pub spare: Activations,
     pub offload: Offload,
 }
 
@@ -223,7 +224,7 @@ pub enum Factor<'a> {
 }
 
 /// One band of `linear`, bias included, for each token.
-fn multiply<'a>(
+pub fn multiply<'a>(
     kernels: &dyn Kernels,
     linear: &Linear,
     band: usize,

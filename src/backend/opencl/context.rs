@@ -89,6 +89,13 @@ impl Context {
         }
     }
 
+    /// Has the device start on all that is queued.
+    pub fn flush(&self) -> Result<(), ClError> {
+        self.queued.store(0, Ordering::Relaxed);
+        // SAFETY: the queue is alive.
+        unsafe { self.driver.clFlush(self.queue.raw) }
+    }
+
     /// Waits for all that is queued.
     pub fn finish(&self) -> Result<(), ClError> {
         self.queued.store(0, Ordering::Relaxed);

@@ -12,6 +12,7 @@ pub mod context;
 mod device;
 mod discovery;
 mod driver;
+mod expert_recipes;
 mod info;
 pub mod kernel;
 mod ops;
@@ -28,7 +29,7 @@ use std::path::PathBuf;
 pub use device::Device;
 pub use discovery::survey;
 pub use phones::phone_programs;
-pub use plan::memory_needed;
+pub use plan::{Hosted, memory_needed, memory_of_experts};
 pub use stage::GpuStage;
 pub use tuning::Tuning;
 

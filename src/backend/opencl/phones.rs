@@ -2,8 +2,8 @@
 
 use super::info::Info;
 use super::ops::prepare::Format;
-use super::recipes;
 use super::tuning::{Size, Tuning};
+use super::{expert_recipes, recipes};
 use crate::quant::Type;
 
 /// The name, the options and the source of each default kernel that Q4_0 and Q4_K_M models use, on a GPU called `name`
@@ -29,6 +29,12 @@ pub fn phone_programs(name: &str) -> Vec<[String; 3]> {
         all.extend([64, 128, 256].map(|size| recipe(size, tuning)));
     }
     all.extend([recipes::conv(tuning), recipes::delta_net(128, tuning), recipes::delta_gate(tuning)]);
+    all.extend(
+        [recipes::attend_one, recipes::attend_batch]
+            .into_iter()
+            .flat_map(|recipe| [64, 128, 256].map(|size| recipes::with_tweaks(recipe(size, tuning)))),
+    );
+    all.extend(expert_recipes::all(tuning));
     all.push(recipes::argmax(tuning));
     all.into_iter()
         .map(|operation| {

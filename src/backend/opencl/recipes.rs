@@ -5,12 +5,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use fastrand::Rng;
 
-use super::check;
 use super::ops::attention::SHARING_QUERIES;
 use super::ops::prepare::Format;
 use super::program::{Operation, Program, Shape, sources};
 use super::tuning::{FusedTile, Size, Tile, Tuning, Variant};
 use super::weights::Layout;
+use super::{check, expert_recipes};
 use crate::backend::CacheType::{self, F16, Q8_0};
 use crate::backend::{KEYS, VALUES};
 use crate::quant::Type;
@@ -18,7 +18,7 @@ use crate::quant::Type;
 /// The head sizes of published models.
 const HEAD_SIZES: [usize; 5] = [64, 96, 128, 256, 512];
 /// A type of each kind, for kernels that differ from others only in what does not depend on the type.
-const SOME_TYPES: [Type; 4] = [Type::F16, Type::Q4_0, Type::Q4_K, Type::Q6_K];
+pub const SOME_TYPES: [Type; 4] = [Type::F16, Type::Q4_0, Type::Q4_K, Type::Q6_K];
 
 /// What `pudu check` goes through.
 pub fn all(tuning: &Tuning) -> Vec<Operation> {
@@ -42,11 +42,16 @@ pub fn all(tuning: &Tuning) -> Vec<Operation> {
         with_cache([F16, Q8_0], attend_one(36, tuning)),
         with_cache([Q8_0, F16], attend_scalar(36)),
     ]);
+    all.extend(
+        [attend_one(32, tuning), attend_batch(32, tuning), attend_merge(32, tuning), attend_scalar(32)]
+            .map(with_tweaks),
+    );
+    all.extend(expert_recipes::all(tuning));
     all.extend([conv(tuning), delta_net(36, tuning), delta_gate(tuning)]);
     all
 }
 
-fn operation(
+pub fn operation(
     kernel: &'static str,
     sources: &'static [&'static str],
     group: usize,
@@ -153,7 +158,7 @@ pub fn argmax(tuning: &Tuning) -> Operation {
     reducing(operation("argmax", sources!["include/reduce", "argmax"], tuning.group, check::rowwise::argmax))
 }
 
-fn reducing(operation: Operation) -> Operation {
+pub fn reducing(operation: Operation) -> Operation {
     let shape = Box::new(|group| Shape { defines: Vec::new(), local_bytes: 8 * group });
     Operation { optional: Variant { subgroups: true, ..Variant::BASELINE }, shape, ..operation }
 }
@@ -226,6 +231,22 @@ pub fn with_cache(types: [CacheType; 2], operation: Operation) -> Operation {
         subject: format!("{} {}/{}", operation.subject, types[KEYS], types[VALUES]),
         shape: Box::new(shape),
         last_resort: operation.last_resort.map(|scalar| Box::new(with_cache(types, *scalar))),
+        ..operation
+    }
+}
+
+/// An attention kernel that takes a temperature, a soft cap and sinks.
+pub fn with_tweaks(operation: Operation) -> Operation {
+    let plain_shape = operation.shape;
+    let shape = move |group| {
+        let mut shape = plain_shape(group);
+        shape.defines.push(("TWEAKS", 1));
+        shape
+    };
+    Operation {
+        subject: format!("{}, tweaked", operation.subject),
+        shape: Box::new(shape),
+        last_resort: operation.last_resort.map(|scalar| Box::new(with_tweaks(*scalar))),
         ..operation
     }
 }

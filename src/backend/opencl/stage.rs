@@ -10,7 +10,7 @@ use super::context::Context;
 use super::device::Device;
 use super::ops::Pass;
 use super::ops::state::State;
-use super::plan::{Course, HeadSteps, Plan};
+use super::plan::{Course, HeadSteps, Hosted, Plan};
 use crate::backend::{Batch, JOURNAL, Output, Row, Segment, Span, Stage, StateShape};
 use crate::error::{Classify, ErrorKind};
 use crate::model::Model;
@@ -30,16 +30,17 @@ pub struct GpuStage {
 }
 
 impl GpuStage {
-    /// `progress` is told the share of the layers that is ready.
+    /// `progress` is told the share of the layers that is ready. Each `hosted` layer adds two waits to a pass.
     pub fn new(
         device: &Arc<Device>,
         model: &Arc<Model>,
         span: Span,
+        hosted: Option<Hosted>,
         progress: &mut dyn FnMut(f32),
     ) -> Result<GpuStage> {
         ensure!(!span.embeds, "embeddings are looked up on the CPU");
         ensure!(span.head, "the device takes the last layers, and so gives the outputs");
-        let plan = Plan::new(device, model, &span, progress).kind(ErrorKind::Device)?;
+        let plan = Plan::new(device, model, &span, hosted, progress).kind(ErrorKind::Device)?;
         let uploaded = device.context.finish();
         uploaded
             .with_context(|| format!("cannot upload the weights to {}", device.describe()))

@@ -12,7 +12,7 @@ use crate::model::{Linear, Matrix};
 use crate::quant::Type;
 
 /// Rows that are interleaved.
-const TILE: usize = 32;
+pub const TILE: usize = 32;
 const WORD: usize = 16;
 
 /// How a type's block is taken apart. For floats, a block is one unit.
@@ -131,6 +131,16 @@ pub fn upload(context: &Arc<Context>, linears: &[&Linear], order: Order, cap: us
     if order == Order::Interleaved {
         rows.sort_by_key(|&(_, row)| row);
     }
+    upload_rows(context, linears, &rows, cap)
+}
+
+/// The same for these `rows` of `linears`.
+pub fn upload_rows(
+    context: &Arc<Context>,
+    linears: &[&Linear],
+    rows: &[(&Linear, usize)],
+    cap: usize,
+) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
     for alike in rows.chunk_by(|a, b| a.0.weight.kind() == b.0.weight.kind()) {
         let (kind, columns) = (alike[0].0.weight.kind(), alike[0].0.weight.columns());

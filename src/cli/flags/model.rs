@@ -111,6 +111,12 @@ pub struct Loading {
     /// Where the layers of -ngl run once the prompt is done
     #[arg(long, value_name = "cpu|gpu", hide_possible_values = true)]
     decode_on: Option<DecodeOn>,
+    /// [-cmoe] Leave the routed experts on the CPU, and only the rest of each layer to -ngl
+    #[arg(long, alias = "cmoe")]
+    cpu_moe: bool,
+    /// [-ncmoe] The same for the model's first N layers
+    #[arg(long, alias = "ncmoe", value_name = "N", default_value_t = 0, hide_default_value = true)]
+    n_cpu_moe: usize,
     /// The CPU's instruction set [default: the best that it has]
     #[arg(long, value_name = "NAME")]
     isa: Option<Isa>,
@@ -130,6 +136,7 @@ impl Loading {
         settings.prompt_threads = self.threads_batch.filter(chosen);
         settings.gpu_layers = gpu_layers;
         settings.decode_on = self.decode_on;
+        settings.cpu_expert_layers = if self.cpu_moe { usize::MAX } else { self.n_cpu_moe };
         settings.isa = self.isa;
         settings.no_mmap = self.no_mmap;
         settings.whole_head = self.whole_head;

@@ -9,7 +9,7 @@ use half::f16;
 
 use super::coded::{CodedGroup, Scoring};
 use super::simd::{Floats, array};
-use super::vector::{MAX_LANES, exp};
+use super::vector::{Curve, MAX_LANES, exp};
 use super::{Kernels, Quantised, Scaling};
 use crate::backend::{CacheType, KEYS, VALUES};
 use crate::quant::GROUP;
@@ -38,6 +38,9 @@ pub struct HeadCache<'a> {
 pub struct Queries<'a> {
     pub floats: &'a [f32],
     pub visible: &'a [Range<usize>],
+    /// For each query, one more score in its softmax.
+    pub sinks: Option<&'a [f32]>,
+    pub soft_cap: Option<f32>,
 }
 
 /// A query's softmax so far.
@@ -48,7 +51,7 @@ struct Softmax {
 }
 
 pub fn attend<S: Floats>(s: S, cache: HeadCache, queries: Queries, spare: &mut [f32], out: &mut [f32]) {
-    let Queries { floats: queries, visible } = queries;
+    let Queries { floats: queries, visible, sinks, soft_cap } = queries;
     let (size, count) = (cache.size, visible.len());
     assert!(size.is_multiple_of(MAX_LANES) && queries.len() == count * size && out.len() == count * size);
     assert!(size.is_multiple_of(GROUP) || !cache.types.contains(&CacheType::Q8_0));
@@ -60,6 +63,9 @@ pub fn attend<S: Floats>(s: S, cache: HeadCache, queries: Queries, spare: &mut [
         s.quantise(queries, 1, Scaling::Group, quantised);
     }
     let softmax = &mut [Softmax { largest: f32::MIN, total: 0.0 }; MAX_QUERIES][..count];
+    for (softmax, &sink) in softmax.iter_mut().zip(sinks.unwrap_or_default()) {
+        *softmax = Softmax { largest: sink, total: 1.0 };
+    }
     out.fill(0.0);
     for start in (visible[0].start / BLOCK * BLOCK..visible[count - 1].end).step_by(BLOCK) {
         let keys = &cache.keys[start % capacity * key_bytes..][..BLOCK * key_bytes];
@@ -73,6 +79,7 @@ pub fn attend<S: Floats>(s: S, cache: HeadCache, queries: Queries, spare: &mut [
                 queries: &queries[floats.clone()],
                 quantised: &quantised[tile.start * groups..tile.end * groups],
                 visible: &visible[tile.clone()],
+                soft_cap,
             };
             let (softmax, out) = (&mut softmax[tile], &mut out[floats]);
             match softmax.len() {
@@ -99,6 +106,7 @@ struct Block<'a> {
     /// The queries again, if the keys are Q8_0.
     quantised: &'a [Quantised],
     visible: &'a [Range<usize>],
+    soft_cap: Option<f32>,
 }
 
 impl Block<'_> {
@@ -131,6 +139,9 @@ impl Block<'_> {
                 let keys = bytemuck::cast_slice(self.cache.keys);
                 s.score_codes(Scoring { keys, queries: self.quantised, seen: seen.clone() }, &mut scores);
             }
+        }
+        if let Some(cap) = self.soft_cap {
+            s.activate(Curve::SoftCap(cap), scores.as_flattened_mut());
         }
         for (q, out) in out.chunks_exact_mut(self.cache.size).enumerate() {
             let shrink = softmax[q].weigh(s, &mut scores[q], self.within(self.visible[q].clone()));

@@ -11,7 +11,7 @@ mod parts;
 mod tests;
 mod workers;
 
-pub use parts::{Grid, Parts, Tile};
+pub use parts::{Grid, MOST_IN_SERIES, Parts, Series, Tile};
 
 use std::any::Any;
 use std::ops::Range;

@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
+
 /// # Safety
 /// Parts with different indices must not overlap.
 pub unsafe trait Parts: Sync {
@@ -119,5 +121,42 @@ unsafe impl<A: Parts, B: Parts> Parts for (A, B) {
     unsafe fn take(&self, index: usize) -> Self::Part {
         // SAFETY: the caller's promise holds for both sides, which have the same count.
         unsafe { (self.0.take(index), self.1.take(index)) }
+    }
+}
+
+pub const MOST_IN_SERIES: usize = 32;
+
+/// The parts of several tables, one table after another. A part comes with the number of its table.
+pub struct Series<P> {
+    /// Each with the index of its first part.
+    tables: ArrayVec<(usize, P), MOST_IN_SERIES>,
+    count: usize,
+}
+
+impl<P: Parts> FromIterator<P> for Series<P> {
+    fn from_iter<I: IntoIterator<Item = P>>(tables: I) -> Self {
+        let mut series = Series { tables: ArrayVec::new(), count: 0 };
+        for table in tables {
+            let first = series.count;
+            series.count += table.count();
+            series.tables.push((first, table));
+        }
+        series
+    }
+}
+
+// SAFETY: an index names one part of one table, and the tables' mutable borrows cannot overlap.
+unsafe impl<P: Parts> Parts for Series<P> {
+    type Part = (usize, P::Part);
+
+    fn count(&self) -> usize {
+        self.count
+    }
+
+    unsafe fn take(&self, index: usize) -> Self::Part {
+        let number = self.tables.partition_point(|(first, _)| *first <= index) - 1;
+        let (first, table) = &self.tables[number];
+        // SAFETY: the index lies before the next table's first, and the caller takes it once.
+        (number, unsafe { table.take(index - first) })
     }
 }

@@ -18,7 +18,7 @@ use crate::backend::opencl::ops::state::State;
 use crate::backend::opencl::ops::table::Table;
 use crate::backend::opencl::program::Program;
 use crate::backend::{CacheShape, CacheType, KEYS, Row, Segment, StateShape, VALUES};
-use crate::model::{Attention, KeyValue, KeyValueSource, Norm, Pairing, Rope};
+use crate::model::{Attention, KeyValue, KeyValueSource, Norm, Pairing, Rope, Temperature, Tweaks};
 
 const KV_HEADS: usize = 2;
 
@@ -110,10 +110,16 @@ impl Case<'_> {
         let context = &program.context;
         let size = program.define("HEAD");
         let heads = sharing * KV_HEADS;
+        let tweaks = Tweaks {
+            temperature: Some(Temperature { scale: 0.2, period: 3 }),
+            soft_cap: extras.then_some(1.5),
+            sinks: (!extras).then(|| (0..heads).map(|head| head as f32).collect()),
+        };
         let mut norm = |centred| extras.then(|| random_norm(size, centred, rng));
         let own =
             KeyValue { key: unused_linear(), value: unused_linear(), key_norm: norm(false), value_norm: norm(true) };
         let attention = Attention {
+            tweaks: program.defined("TWEAKS").map_or_else(Tweaks::default, |_| tweaks),
             heads,
             kv_heads: KV_HEADS,
             head_size: size,
@@ -262,6 +268,7 @@ impl Case<'_> {
         for (segment, row, head) in self.each_head(self.attention.heads) {
             let gate = |i: usize| if self.attention.gated { logistic(self.input(row, 2 * head + 1)[i]) } else { 1.0 };
             let (sums, total) = attend(&segment, row, head);
+            let total = total + self.attention.tweaks.sinks.as_ref().map_or(0.0, |sinks| sinks[head].exp());
             out.extend(sums.iter().enumerate().map(|(i, sum)| sum / total * gate(i)));
         }
         out
@@ -278,7 +285,10 @@ impl Case<'_> {
             let kv_head = head / (attention.heads / KV_HEADS);
             let of_head =
                 |which| self.cached(segment.slot, which, seen.clone()).chunks(size).skip(kv_head).step_by(KV_HEADS);
-            let weights = of_head(0).map(|key| (attention.scale * dot(&query, key)).exp());
+            let Tweaks { temperature, soft_cap, .. } = attention.tweaks;
+            let scale = attention.scale * temperature.map_or(1.0, |temperature| temperature.at(next - 1));
+            let scores = of_head(0).map(|key| scale * dot(&query, key));
+            let weights = scores.map(|score| soft_cap.map_or(score, |cap| cap * (score / cap).tanh()).exp());
             weighted(weights.zip(of_head(1)).map(|(weight, value)| (weight, value, 1.0)), size)
         })
     }

@@ -1,6 +1,7 @@
 //! Holds each kernel against plain scalar code, on random data in shapes that leave tiles partly filled.
 
 pub mod attention;
+pub mod experts;
 pub mod product;
 pub mod recurrent;
 pub mod rowwise;

@@ -1,6 +1,7 @@
 //! Attention. `cache_store` puts keys and values into the caches. Then `attend_batch` takes each long segment, and
 //! `attend_one` the rows of short ones, with `attend_merge` if their caches are long enough to be split.
 
+use std::f32::consts::LOG2_E;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,9 +12,10 @@ use super::prepare::upload_norm;
 use super::table::Table;
 use crate::backend::FEW_ROWS;
 use crate::backend::opencl::buffer::{Buffer, Rows};
+use crate::backend::opencl::context::Context;
 use crate::backend::opencl::kernel::{Kernel, arguments};
 use crate::backend::opencl::program::Program;
-use crate::model::{Attention, KeyValueSource};
+use crate::model::{Attention, KeyValueSource, Tweaks};
 
 /// The most stretches that the caches of one launch's rows are split into, all together.
 const MOST_PARTS: usize = 64;
@@ -59,6 +61,7 @@ impl Heads<'_> {
         let query_norm = upload(attention.query_norm.as_ref())?;
         let key_norm = upload(own.and_then(|own| own.key_norm.as_ref()))?;
         let value_norm = upload(own.and_then(|own| own.value_norm.as_ref()))?;
+        let tweaks = upload_tweaks(&programs[0].context, attention)?;
         let rotation = attention.rope.map(|rope| table.rotations[rope]).unwrap_or_default();
         let window = attention.window.unwrap_or(usize::MAX).min(capacity);
         let ahead = if table.packed { window } else { capacity };
@@ -68,6 +71,7 @@ impl Heads<'_> {
             &arguments![qkv, qkv.stride(), heads, kv_heads, gated],
             &arguments![query_norm.as_ref(), key_norm.as_ref(), value_norm.as_ref()],
             &arguments![rotation.at, rotation.pairs, rotation.halves, scale, capacity, window, ahead, parts, out],
+            &arguments![tweaks.as_ref()],
         ]
         .concat();
         let bind =
@@ -100,6 +104,17 @@ impl Heads<'_> {
             })
         }))
     }
+}
+
+/// In the form that `kernels/include/heads.cl` reads, if there are any.
+fn upload_tweaks(context: &Arc<Context>, attention: &Attention) -> Result<Option<Buffer>> {
+    let Tweaks { temperature, soft_cap, sinks } = &attention.tweaks;
+    let [growth, period] = temperature.map_or([0.0, 1.0], |temperature| [temperature.scale, temperature.period as f32]);
+    let mut values = vec![growth, period, soft_cap.unwrap_or(0.0) * LOG2_E];
+    values.extend(
+        (0..attention.heads).map(|head| sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks[head] * LOG2_E)),
+    );
+    (attention.tweaks != Tweaks::default()).then(|| Buffer::of(context, &values)).transpose()
 }
 
 /// One of the kernels, bound to a layer. It is launched by the method of its name.

@@ -31,6 +31,15 @@ impl Format {
         }
     }
 
+    /// What a multiply-add costs, where one in int8 costs 1.
+    pub fn slowness(self) -> usize {
+        match self {
+            Format::Int8 => 1,
+            Format::Fp16 => 2,
+            Format::F32 => 3,
+        }
+    }
+
     /// The vectors of 16 bytes that hold 32 values.
     pub fn record(self) -> usize {
         match self {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::prepare::{Addition, Format, Prepared, Source};
+use super::prepare::{Addition, Prepared, Source};
 use crate::backend::opencl::buffer::Rows;
 use crate::backend::opencl::kernel::{Argument, Kernel, arguments};
 use crate::backend::opencl::program::Program;
@@ -13,7 +13,7 @@ use crate::backend::opencl::weights::Part;
 use crate::model::Activation;
 
 /// What it costs to fetch a byte of weights, in int8 multiply-adds.
-const WORK_OF_A_BYTE: usize = 10;
+pub const WORK_OF_A_BYTE: usize = 10;
 
 /// What becomes of a product `y`, as in `kernels/include/finish.cl`.
 #[derive(Clone, Copy)]
@@ -80,12 +80,7 @@ pub fn bind(program: &Arc<Program>, part: &Part, x: &Prepared, finish: Finish, o
     let item_tokens = program.define("TOKENS");
     let tile_tokens = item_tokens * program.define("TOKEN_LANES");
     let row_tiles = part.rows.len().div_ceil(program.define("ROWS") * program.define("ROW_LANES"));
-    let slowness = match format {
-        _ if program.is_last_resort => 32,
-        Format::Int8 => 1,
-        Format::Fp16 => 2,
-        Format::F32 => 3,
-    };
+    let slowness = if program.is_last_resort { 32 } else { format.slowness() };
     let work = part.rows.len() * x.width * slowness;
     let least_work = part.weights.bytes() * WORK_OF_A_BYTE;
     Ok(Box::new(move |rows, out_first| {

@@ -10,7 +10,7 @@ use crate::backend::opencl::ops::state::State;
 use crate::backend::opencl::recipes;
 use crate::backend::{CacheShape, FEW_ROWS, StateShape};
 use crate::error::Setting;
-use crate::model::{Attention, DeltaNet, Mixer};
+use crate::model::{Attention, DeltaNet, Mixer, Tweaks};
 
 impl Builder<'_> {
     pub(super) fn mixer(&mut self, index: usize, input: Input) -> Result<Rows> {
@@ -46,12 +46,13 @@ impl Builder<'_> {
 
         let tuning = &self.device.tuning;
         let size = attention.head_size;
-        let one = self.program(recipes::with_cache(held.types, recipes::attend_one(size, tuning)))?;
+        let tweaked = |plain| if attention.tweaks == Tweaks::default() { plain } else { recipes::with_tweaks(plain) };
+        let one = self.program(recipes::with_cache(held.types, tweaked(recipes::attend_one(size, tuning))))?;
         let programs = Programs {
             store: self.program(recipes::with_cache(held.types, recipes::cache_store(size, tuning)))?,
-            merge: self.program(recipes::attend_merge(size, tuning))?,
+            merge: self.program(tweaked(recipes::attend_merge(size, tuning)))?,
             batch: if self.span.batch > FEW_ROWS {
-                self.program(recipes::with_cache(held.types, recipes::attend_batch(size, tuning)))?
+                self.program(recipes::with_cache(held.types, tweaked(recipes::attend_batch(size, tuning))))?
             } else {
                 one.clone()
             },

@@ -1,8 +1,11 @@
 //! Turns a model's layers into steps, with their weights uploaded and their kernels bound.
 
 mod companion;
+mod experts;
 mod mixers;
 mod products;
+
+pub use experts::{Hosted, memory_of_experts};
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,7 +24,7 @@ use super::tuning::FusedTile;
 use super::weights::Part;
 use super::{recipes, weights};
 use crate::backend::Span;
-use crate::model::{Activation, Companion, FeedForward, Head, Model, Norm};
+use crate::model::{Activation, Companion, FeedForward, Ffn, Head, Model, Norm};
 
 /// The head works through a batch in pieces whose logits take at most this much.
 const LOGITS_BYTES: usize = 16 << 20;
@@ -65,7 +68,13 @@ pub struct HeadSteps {
 }
 
 impl Plan {
-    pub fn new(device: &Device, model: &Model, span: &Span, progress: &mut dyn FnMut(f32)) -> Result<Plan> {
+    pub fn new(
+        device: &Device,
+        model: &Model,
+        span: &Span,
+        hosted: Option<Hosted>,
+        progress: &mut dyn FnMut(f32),
+    ) -> Result<Plan> {
         let rows = |width| Rows::new(&device.context, span.batch, width);
         let has_inputs = model.per_layer_width() > 0 && !span.layers.is_empty();
         let per_layer = has_inputs.then(|| rows(model.per_layer_width())).transpose()?;
@@ -89,6 +98,9 @@ impl Plan {
             notes: Vec::new(),
             scratch: HashMap::new(),
             prepared: HashMap::new(),
+            hosted,
+            slots: HashMap::new(),
+            prepared_slots: HashMap::new(),
         };
         for (done, index) in span.layers.clone().enumerate() {
             builder.layer(index, per_layer.as_ref())?;
@@ -102,7 +114,7 @@ impl Plan {
     }
 }
 
-/// The bytes that a stage takes on its device apart from its slots: weights and scratch.
+/// The bytes that a stage takes on its device apart from its slots and its routed experts: weights and scratch.
 pub fn memory_needed(model: &Model, span: &Span) -> u64 {
     let layers = &model.layers[span.layers.clone()];
     let linears = layers.iter().flat_map(|layer| layer.linears()).chain(model.head.as_ref().map(|head| &head.output));
@@ -133,6 +145,10 @@ enum Use {
     AttentionParts,
     /// Never written.
     Zeros,
+    /// A router's.
+    Logits,
+    /// What goes to the experts on the host, and what comes back.
+    Exchange,
 }
 
 struct Builder<'a> {
@@ -156,6 +172,11 @@ struct Builder<'a> {
     notes: Vec<String>,
     scratch: HashMap<(Use, usize), Rows>,
     prepared: HashMap<(Format, usize), Prepared>,
+    hosted: Option<Hosted>,
+    /// By the experts' number, how many are chosen, and their width.
+    slots: HashMap<[usize; 3], experts::Slots>,
+    /// By format, width and length.
+    prepared_slots: HashMap<(Format, usize, usize), Prepared>,
 }
 
 /// A product's input: some rows, after a norm if there is one.
@@ -183,10 +204,15 @@ impl Builder<'_> {
         }
         self.add(layer.mixer.output(), &mixed, layer.mixer_post_norm.as_ref(), [layer.residual_scale, 1.0])?;
 
-        let norm = self.norm_for_input(layer, &layer.ffn_norm)?;
-        let inner = self.feed_forward(&layer.ffn, (&self.hidden.clone(), norm))?;
         let after = if layer.per_layer.is_some() { 1.0 } else { layer.output_scale };
-        self.add(&layer.ffn.down, &inner, layer.ffn_post_norm.as_ref(), [layer.residual_scale, after])?;
+        match &layer.ffn {
+            Ffn::Dense(block) => {
+                let norm = self.norm_for_input(layer, &layer.ffn_norm)?;
+                let inner = self.feed_forward(block, (&self.hidden.clone(), norm))?;
+                self.add(&block.down, &inner, layer.ffn_post_norm.as_ref(), [layer.residual_scale, after])?;
+            }
+            Ffn::Experts(experts) => self.experts(index, experts, after)?,
+        }
 
         if let (Some(block), Some(inputs)) = (&layer.per_layer, per_layer) {
             let gated = self.rows(Use::Projected, block.gate.weight.rows())?;

@@ -161,7 +161,7 @@ impl Builder<'_> {
         Ok(steps)
     }
 
-    fn prepared(&mut self, format: Format, width: usize) -> Result<Prepared> {
+    pub(super) fn prepared(&mut self, format: Format, width: usize) -> Result<Prepared> {
         if !self.prepared.contains_key(&(format, width)) {
             self.prepared.insert((format, width), Prepared::new(&self.device.context, format, self.span.batch, width)?);
         }
