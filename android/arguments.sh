@@ -72,10 +72,10 @@ add_checkpoint() {
     local folder file
     folder=$(cd "$(absolute "$1")" && pwd -P)
     [[ -f $folder/config.json ]] || fail "$1 has no config.json."
-    for file in "$folder"/*.{json,jinja,safetensors}; do
+    for file in "$folder"/{,[0-9]*/}*.{json,jinja,safetensors}; do
         [[ -f $file ]] || continue
         inputs+=("$file")
-        queue "$file" "$RUN/checkpoint/${folder##*/}/${file##*/}"
+        queue "$file" "$RUN/checkpoint/${folder##*/}/${file#"$folder"/}"
     done
     add_words "$RUN/checkpoint/${folder##*/}"
 }

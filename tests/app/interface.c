@@ -1,4 +1,4 @@
-// interface MODEL LOADS: tests pudu.h on the model of chat_model.py.
+// interface MODEL LOADS MODELS: tests pudu.h on the model of chat_model.py, and on others in the folder MODELS.
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <malloc.h>
@@ -20,6 +20,7 @@ static const char SHORT[] = "{" HELLO ", \"max_tokens\": 8, \"ignore_eos\": true
 // With the context of `load`, this takes hours.
 static const char ENDLESS[] = "{" HELLO ", \"ignore_eos\": true}";
 static const char *model;
+static const char *models;
 static char *error;
 
 static void check(bool holds, const char *condition, int line) {
@@ -158,6 +159,34 @@ static void faults_have_a_code_and_a_message(void) {
     FAILS(pudu_placement(0, NULL, &error), CLOSED, "closed");
 }
 
+// A file under MODELS. It lasts until the next call.
+static const char *tiny(const char *name) {
+    static char path[4096];
+    snprintf(path, sizeof path, "%s/%s", models, name);
+    return path;
+}
+
+static void an_embedding_model_gives_vectors(int threads) {
+    pudu_engine engine;
+    char *before;
+    char *after;
+    size_t count;
+    const char *request = "{\"input\": [\"a\", \"the ferry\"]}";
+    CHECK(!pudu_load(tiny("embed/bert.gguf"), "{\"threads\": 2, \"context\": 4}", NULL, NULL, &engine, NULL));
+    CHECK(!pudu_embed(engine, request, &before, NULL) && strstr(before, "\"index\":1,\"embedding\":["));
+    CHECK(!pudu_count_tokens(engine, request, &count, NULL) && count == 4);
+    pudu_release(engine);
+    await_threads(threads);
+    CHECK(!pudu_embed(engine, request, &after, NULL) && had(after, before) && had(before, "\"total_tokens\":7"));
+    FAILS(pudu_embed(engine, "{\"input\": \"a a a\"}", NULL, &error), PROMPT_TOO_LONG, "context of 4");
+    FAILS(pudu_chat(engine, SHORT, NULL, NULL, NULL, NULL, &error), INVALID_REQUEST, "embedding model");
+    pudu_close(engine);
+    FAILS(pudu_embed(engine, request, NULL, &error), CLOSED, "closed");
+    engine = load();
+    FAILS(pudu_embed(engine, request, NULL, &error), INVALID_REQUEST, "no embedding model");
+    pudu_close(engine);
+}
+
 static void *answer_endlessly(void *user) {
     Listener *listener = user;
     listener->status = pudu_chat(listener->engine, ENDLESS, on_chunk, NULL, listener, NULL, NULL);
@@ -238,8 +267,9 @@ static void nothing_leaks(int loads, int threads) {
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc == 3);
+    CHECK(argc == 4);
     model = argv[1];
+    models = argv[3];
     // What would wait for ever fails instead.
     alarm(600);
     int threads = entries("/proc/self/task");
@@ -248,6 +278,7 @@ int main(int argc, char **argv) {
     text_survives_and_is_counted();
     a_descriptor_gives_the_same_model();
     faults_have_a_code_and_a_message();
+    an_embedding_model_gives_vectors(threads);
     another_thread_ends_an_answer(pudu_cancel);
     another_thread_ends_an_answer(pudu_close);
     a_callback_ends_its_answer();

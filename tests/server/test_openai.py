@@ -1,12 +1,13 @@
 """OpenAI's own package, which also holds each response against its types."""
 
 import json
+import math
 import unittest
 from typing import Any, Literal
 
 import openai
 import pydantic
-from tiny import LETTER, serve_tiny
+from tiny import LETTER, ROOT, serve_tiny
 
 HELLO = [{"role": "user", "content": "Hello"}]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_budget": 4}
@@ -22,7 +23,8 @@ class Client(unittest.TestCase):
 
     @classmethod
     def setUpClass(cls) -> None:
-        url = cls.enterClassContext(serve_tiny("--api-key", "sesame")).url + "/v1"
+        flags = ["--api-key", "sesame", "--embedding-model", ROOT / "models/tiny/embed/bert.gguf"]
+        url = cls.enterClassContext(serve_tiny(*flags)).url + "/v1"
         options = {"max_retries": 0, "_strict_response_validation": True}
         http = openai.DefaultHttpxClient(trust_env=False)
         cls.client = cls.enterClassContext(openai.OpenAI(base_url=url, api_key="sesame", http_client=http, **options))
@@ -35,8 +37,17 @@ class Client(unittest.TestCase):
         return [self.client.chat.completions.create(**fields), streamed]
 
     def test_the_model_is_listed(self) -> None:
-        self.assertEqual([model.id for model in self.client.models.list()], ["llama"])
+        self.assertEqual([model.id for model in self.client.models.list()], ["llama", "bert"])
         self.assertEqual(self.client.models.retrieve("llama").owned_by, "pudu")
+
+    def test_embeddings_are_the_same_in_base64(self) -> None:
+        # Strictly, its types have no place for the base64 that it asks for.
+        lenient = self.client.with_options(_extra_kwargs={"_strict_response_validation": False})
+        packed = lenient.embeddings.create(model="any", input=["a", "rain"])
+        plain = self.client.embeddings.create(model="any", input=["a", "rain"], encoding_format="float")
+        self.assertEqual((len(packed.data), packed.usage.prompt_tokens), (2, 6))
+        for first, second in zip(packed.data, plain.data, strict=True):
+            self.assertLess(math.dist(first.embedding, second.embedding), 1e-6)
 
     def test_choices_logprobs_and_usage(self) -> None:
         parts = [{"role": "developer", "content": "Hm."}, {"role": "user", "content": [{"type": "text", "text": "a"}]}]

@@ -6,6 +6,7 @@ mod chat;
 mod command_line;
 mod conformance;
 mod constraint;
+mod embed;
 mod families;
 mod generation;
 mod image;

@@ -11,6 +11,9 @@ import java.util.concurrent.CompletableFuture
 /** That of `tests/app/chat_model.py`. */
 val model: String = System.getProperty("model")
 
+/** A file under `models/tiny`. */
+fun tiny(name: String) = "${System.getProperty("models")}/$name"
+
 val short = ConversationConfig(maxOutputTokens = 8, requestFields = mapOf("ignore_eos" to true))
 
 /** In the context of [WithEngine], its answers take hours. */

@@ -9,10 +9,12 @@ mod mix;
 mod mxfp4;
 mod output;
 mod requantise;
+mod sentence;
 mod splitting;
 mod table;
 mod vocabulary;
 mod weights;
+mod wordpiece;
 
 pub use mix::FileType;
 pub use weights::weight_files;
@@ -38,6 +40,11 @@ pub const DESCRIPTIONS: &[&str] = &[
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    sentence::MODULES,
+    sentence::SETTINGS,
+    "1_Pooling/config.json",
+    "2_Dense/config.json",
+    "3_Dense/config.json",
     INDEX,
 ];
 
@@ -57,7 +64,12 @@ pub fn describe(folder: &Path) -> Result<Description> {
 fn language_model(input: &Input) -> Result<Description> {
     let mut model = families::describe(input)?;
     let generation = input.file("generation_config.json")?;
-    vocabulary::add(input, &generation, &mut model)?;
+    if model.architecture.ends_with("bert") {
+        wordpiece::add(input, &mut model)?;
+    } else {
+        vocabulary::add(input, &generation, &mut model)?;
+    }
+    sentence::add(input, &mut model)?;
     for (theirs, ours) in
         [("temperature", "temp"), ("top_p", "top_p"), ("min_p", "min_p"), ("repetition_penalty", "penalty_repeat")]
     {

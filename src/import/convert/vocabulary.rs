@@ -20,7 +20,7 @@ const GEMMA4_SHOWN: [&str; 7] =
 
 /// The numbers of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy)]
-enum Role {
+pub enum Role {
     Normal = 1,
     Unknown,
     Control,
@@ -74,11 +74,11 @@ impl Merge {
 }
 
 #[derive(Deserialize)]
-struct AddedToken {
-    id: u64,
-    content: String,
+pub struct AddedToken {
+    pub id: u64,
+    pub content: String,
     #[serde(default)]
-    special: bool,
+    pub special: bool,
     #[serde(default)]
     rstrip: bool,
 }

@@ -258,8 +258,8 @@ fn safetensors_are_converted_and_then_need_no_network() {
 
 #[test]
 fn an_unknown_model_is_refused_before_its_weights_are_downloaded() {
-    let client = Client::of(Source::llama(WIDTH).with("config.json", json!({"model_type": "bert"})).files(), |_, _| {});
-    assert_fails(client.resolve(""), "bert");
+    let client = Client::of(Source::llama(WIDTH).with("config.json", json!({"model_type": "t5"})).files(), |_, _| {});
+    assert_fails(client.resolve(""), "t5");
     assert!(client.cached("safetensors").is_empty());
 }
 

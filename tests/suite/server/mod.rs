@@ -2,6 +2,7 @@
 
 mod access;
 mod client;
+mod embeddings;
 mod limits;
 
 use serde_json::{Value, json};

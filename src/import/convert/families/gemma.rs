@@ -30,11 +30,7 @@ pub fn gemma2(input: &Input) -> Result<Description> {
 }
 
 pub fn gemma3(input: &Input) -> Result<Description> {
-    input.text.only("use_bidirectional_attention", &[false.into()])?;
-    gemma3_as("gemma3", input)
-}
-
-pub fn gemma3_as(architecture: &'static str, input: &Input) -> Result<Description> {
+    let architecture = if input.text.flag("use_bidirectional_attention")? { "gemma-embedding" } else { "gemma3" };
     let defaults = json!({"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6});
     let config = with_defaults(&input.text, defaults);
     config.only("attn_logit_softcapping", &[])?;

@@ -4,6 +4,7 @@ mod decoder;
 mod experts;
 mod rope;
 
+mod bert;
 mod gemma;
 mod gemma4;
 mod gpt2;
@@ -46,6 +47,8 @@ const FAMILIES: &[(&[&str], Describe)] = &[
     (&["granitemoehybrid"], granite::hybrid),
     (&["lfm2", "lfm2_vl"], lfm2::dense),
     (&["lfm2_moe"], lfm2::with_experts),
+    (&["bert"], bert::describe),
+    (&["nomic_bert"], bert::nomic),
 ];
 
 /// The starts of the names of what turns images and sound into embeddings.
