@@ -2,7 +2,8 @@
 //
 // Rows are interleaved in tiles of TILE, so that neighbouring items read neighbouring bytes. A
 // tile holds one block of each row after another: first WORDS planes of 16-byte words, the
-// block's codes, then TAILS planes of 16-bit values, the rest of its bytes in their file order.
+// block's codes, then planes of 16-bit values, the rest of its bytes in their file order. A single
+// such byte has a plane of bytes. Before the first tile lie the BOOK_WORDS words of the type's codebook.
 //
 // A block is BLOCK_UNITS units. A unit is two runs of 16 weights that share their words, and
 // whose columns lie GAP runs apart. Weight = scale * (code - BIAS) + min, where a code is the
@@ -11,7 +12,7 @@
 // A span is two runs that lie side by side: the 32 columns that share a scale in the prepared input.
 
 #define TILE 32
-#define BLOCK_WORDS (TILE * WORDS + TILE * TAILS / 8)
+#define BLOCK_WORDS (TILE * WORDS + TILE * TAIL_BYTES / 16)
 
 // The row is `lane + next` of its tile. Where an item takes PAIRS of rows, their tails come in one load.
 #ifdef IMAGES
@@ -54,7 +55,7 @@
 #define FLOATS
 #endif
 
-#if defined(Q2_K) || defined(Q3_K) || defined(Q6_K)
+#if defined(Q2_K) || defined(Q3_K) || defined(Q6_K) || defined(IQ2_XS) || defined(IQ2_S)
 #define SCALE_FOR_EACH_RUN
 #endif
 
@@ -84,6 +85,18 @@ INLINE uint iq4_values(uint codes) {
                   EITHER(2, OF_FOUR(129, 141, 153, 166), OF_FOUR(181, 197, 217, 241)));
 }
 
+// Turns 128 + x into 128 - x in the bytes whose lowest bit of `signs` is set.
+INLINE uint with_signs(uint codes, uint signs) { return (codes ^ (signs & BYTES) * 255u) + (signs & BYTES); }
+
+// Twice the value of each byte's four-bit float, plus 128. Its magnitudes are 0 to 4, 6, 8 and 12.
+INLINE uint fp4_values(uint codes) {
+    uint large = BITS(codes, 2, 1), largest = large & codes & codes >> 1;
+    return with_signs((BITS(codes, 0, 3) | 128 * BYTES) + (codes & 3 * large) + 2 * largest, codes >> 3);
+}
+
+// Seven signs, and the eighth that makes an even number of them negative.
+INLINE uint made_even(uint seven) { return (seven & 127) | popcount(seven & 127) << 7; }
+
 // Where a row's tile starts, in words.
 INLINE uint tile_of(uint row, uint units) { return row / TILE * (units / BLOCK_UNITS) * BLOCK_WORDS; }
 
@@ -100,7 +113,8 @@ INLINE uint tile_of(uint row, uint units) { return row / TILE * (units / BLOCK_U
 #define RUN_OF_SPAN(span, side) (span) / 2 * 2, side, UNSEEN((span) % 2)
 #endif
 #define LOCATE_RUN                                                                                     \
-    uint block = tile + unit / BLOCK_UNITS * BLOCK_WORDS, u = unit % BLOCK_UNITS, r = run_index(u, second) + odd;
+    uint block = BOOK_WORDS + tile + unit / BLOCK_UNITS * BLOCK_WORDS;                                 \
+    uint u = unit % BLOCK_UNITS, r = run_index(u, second) + odd;
 
 // For each type: CODES makes four codes from parts `low` and `high` of words LOW and HIGH; SCALE and MIN are a run's.
 // What a type leaves out has the default below.
@@ -178,6 +192,55 @@ INLINE uint six_bits(uint u, uint first, uint rest) {
 #define HIGH_PART(q) (u % 2 ? PART(high, 2 + second) : PART(high, second))
 #define CODES BITS(low, NIBBLE, 4) | ((q == 3 ? high >> 2 : high << (4 - 2 * q)) & 0x30 * BYTES)
 #define SCALE TAIL_HALF(8) * as_char((uchar)(TAIL(u) >> 8 * second))
+#elif defined(MXFP4)
+#define WIDTH 8
+#define BIAS 128
+#define CODES fp4_values(low >> NIBBLE)
+#define SCALE 0.5f * as_float((uint)AT(uchar, weights, 16 * (block + TILE) + lane)[next] << 23)
+#elif defined(Q1_0) || defined(Q2_0)
+// The upload has regrouped their bits, so that a byte has one weight of each run.
+#define WIDTH 2
+#define BIAS 1
+#ifdef Q1_0
+#define CODES BITS(low, r, 1) << 1
+#else
+#define CODES low >> 2 * r
+#endif
+#elif BOOK_WORDS
+// ENTRY is the place of four magnitudes in the codebook. SIGNS has the signs of eight weights. A run's scale is an
+// odd multiple of a PORTION of the block's, and the lowest nibble of STEPS says which.
+#define WIDTH 8
+#define BIAS 128
+#define CODES with_signs(AT(uint, weights, 4 * (ENTRY))[0], spread(SIGNS, q % 2))
+#define SCALE TAIL_HALF(0) * mad((float)((STEPS) & 15), 2 * PORTION, PORTION)
+#define BYTE_OF(tail, index) (TAIL(tail) >> (index) * 8 & 255)
+#define PACKED_SIGNS(tail) made_even((TAIL(tail) | TAIL((tail) + 1) << 16) >> (14 * second + q / 2 * 7))
+#if defined(IQ2_XXS)
+#define ENTRY 2 * BYTE_OF(1 + 4 * u + second, q / 2) + q % 2
+#define SIGNS PACKED_SIGNS(3 + 4 * u)
+#define STEPS TAIL(4 + 4 * u) >> 12
+#elif defined(IQ2_XS)
+#define ENTRY 2 * (TAIL(1 + 2 * r + q / 2) & 511) + q % 2
+#define SIGNS made_even(TAIL(1 + 2 * r + q / 2) >> 9)
+#define STEPS TAIL(33 + u / 2) >> r % 4 * 4
+#elif defined(IQ2_S)
+#define ENTRY 2 * (BYTE_OF(1 + r, q / 2) | (TAIL(33 + u / 2) >> (r % 4 * 4 + q / 2 * 2) & 3) << 8) + q % 2
+#define SIGNS BYTE_OF(17 + r, q / 2)
+#define STEPS TAIL(37 + u / 2) >> r % 4 * 4
+#elif defined(IQ3_XXS)
+#define ENTRY BYTE_OF(1 + 2 * r + q / 2, q % 2)
+#define SIGNS PACKED_SIGNS(33 + 2 * u)
+#define STEPS TAIL(34 + 2 * u) >> 12
+#define PORTION 0.25f
+#else
+#define ENTRY BYTE_OF(1 + 2 * r + q / 2, q % 2) | (TAIL(33 + u / 2) >> (r % 4 * 4 + q) & 1) << 8
+#define SIGNS BYTE_OF(37 + r, q / 2)
+#define STEPS TAIL(53 + u / 4) >> u % 4 * 4
+#define PORTION 1.0f
+#endif
+#ifndef PORTION
+#define PORTION 0.125f
+#endif
 #else
 #define SCALE 1.0f
 #endif

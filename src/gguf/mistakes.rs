@@ -58,15 +58,17 @@ pub fn not_a_file(path: &Path) -> String {
     }
 }
 
+/// The first ternary Bonsai files gave Q2_0's number to blocks of 128 weights, which take less room.
+pub const EARLY_Q2_0: &str = "its Q2_0 has blocks of 128 weights, not of 64: take the file with g64 in its name";
+
 /// Says which of ggml's other types `id` is.
 pub fn unsupported_type(id: u32) -> String {
     #[rustfmt::skip]
     const NAMES: &[(u32, &str)] = &[
-        (4, "Q4_2"), (5, "Q4_3"), (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"),
-        (19, "IQ1_S"), (21, "IQ3_S"), (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
-        (29, "IQ1_M"), (31, "Q4_0_4_4"), (32, "Q4_0_4_8"), (33, "Q4_0_8_8"), (34, "TQ1_0"), (35, "TQ2_0"),
-        (36, "IQ4_NL_4_4"), (37, "IQ4_NL_4_8"), (38, "IQ4_NL_8_8"), (39, "MXFP4"), (40, "NVFP4"), (41, "Q1_0"),
-        (42, "Q2_0"),
+        (4, "Q4_2"), (5, "Q4_3"), (9, "Q8_1"), (15, "Q8_K"), (19, "IQ1_S"), (24, "I8"), (25, "I16"), (26, "I32"),
+        (27, "I64"), (28, "F64"), (29, "IQ1_M"), (31, "Q4_0_4_4"), (32, "Q4_0_4_8"), (33, "Q4_0_8_8"), (34, "TQ1_0"),
+        (35, "TQ2_0"), (36, "IQ4_NL_4_4"), (37, "IQ4_NL_4_8"), (38, "IQ4_NL_8_8"), (40, "NVFP4"), (142, "PQ2_0"),
+        (143, "PTQ1_0"),
     ];
     let name = NAMES.iter().find(|(known, _)| *known == id).map_or(id.to_string(), |(_, name)| (*name).to_owned());
     let supported: Vec<_> = Type::ALL.iter().map(|kind| kind.name()).collect();

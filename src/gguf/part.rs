@@ -93,6 +93,12 @@ fn entry(name: &str, alignment: usize, cursor: &mut Cursor) -> Result<Entry> {
 fn data_end(entries: &[Entry]) -> Result<usize> {
     let mut in_order: Vec<_> = entries.iter().collect();
     in_order.sort_by_key(|(_, range, _)| (range.start, range.end));
+    for pair in in_order.windows(2) {
+        let (declaration, range, _) = pair[0];
+        let early_end = range.start + range.len() / 18 * 17;
+        let is_early = declaration.kind == Type::Q2_0 && (early_end..range.end).contains(&pair[1].1.start);
+        ensure!(!is_early, mistakes::EARLY_Q2_0);
+    }
     in_order.iter().try_fold(0, |end, (declaration, range, _)| {
         ensure!(range.start >= end, "tensor {} overlaps another", quoted(&declaration.name));
         Ok(range.end)

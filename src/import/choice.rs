@@ -3,21 +3,34 @@
 use super::convert;
 
 /// What to take when no type is named: Q4_0, else the nearest to it that pudu runs.
-pub const PREFERENCE: [&str; 17] = [
-    "Q4_0", "Q4_K_M", "Q4_K_S", "Q4_K", "IQ4_NL", "IQ4_XS", "Q4_1", "Q4_K_XL", "Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K",
-    "Q8_0", "Q3_K_M", "F16", "BF16", "F32",
+#[rustfmt::skip]
+pub const PREFERENCE: &[&str] = &[
+    "Q4_0", "Q4_K_M", "Q4_K_S", "Q4_K", "IQ4_NL", "IQ4_XS", "Q4_1", "Q4_K_XL", "MXFP4", "MXFP4_MOE", "Q5_K_M", "Q5_K_S",
+    "Q5_0", "Q6_K", "Q8_0", "Q3_K_M",
+    // Models come in these types when they were trained for them, so their floats are no better.
+    "Q2_0", "Q1_0",
+    "F16", "BF16", "F32",
+    "Q3_K_XL", "Q3_K_L", "IQ3_M", "IQ3_S", "Q3_K_S", "IQ3_XS", "IQ3_XXS", "Q2_K_XL", "Q2_K_L", "Q2_K", "IQ2_M", "IQ2_S",
+    "IQ2_XS", "IQ2_XXS",
 ];
+
+/// Where a repository has one of these, its plain Q2_0 is an earlier format.
+const PRESENT_Q2_0: [&str; 2] = ["Q2_0_g64", "Q2_g64"];
 
 /// The file for `tag`, followed by its other parts if it is split.
 pub fn gguf(paths: &[String], tag: Option<&str>) -> Option<Vec<String>> {
     let models = models(paths);
     // The shortest path is the plain model, and not a variant or a copy in a subfolder.
-    let tagged = |tag: &str| models.iter().copied().filter(|path| carries(path, tag)).min_by_key(|path| path.len());
+    let shortest = |tag: &str| models.iter().copied().filter(|path| carries(path, tag)).min_by_key(|path| path.len());
+    let tagged = |tag: &str| {
+        let better = PRESENT_Q2_0.into_iter().filter(|_| tag.eq_ignore_ascii_case("Q2_0"));
+        better.chain([tag]).find_map(shortest)
+    };
     // A file that is named in full is the user's choice, whatever else its name suggests.
     let named = |tag: &str| paths.iter().map(String::as_str).find(|path| is_gguf(path) && *path == first_part(tag));
     let first = match tag {
         Some(tag) => named(tag).or_else(|| tagged(tag))?,
-        None => PREFERENCE.into_iter().find_map(tagged).or((models.len() == 1).then(|| models[0]))?,
+        None => PREFERENCE.iter().copied().find_map(tagged).or((models.len() == 1).then(|| models[0]))?,
     };
     Some(parts(first))
 }
@@ -143,6 +156,17 @@ mod tests {
         assert_eq!(choose("m-F16.gguf m-Q8_0.gguf m-Q4_K_M.gguf m-IQ1_S.gguf", None).unwrap(), "m-Q4_K_M.gguf");
         assert_eq!(choose("README.md imatrix.gguf model.gguf", None).unwrap(), "model.gguf");
         assert_eq!(choose("one.gguf other.gguf", None), None);
+    }
+
+    #[test]
+    fn a_model_that_was_trained_for_few_bits_is_taken_in_them() {
+        assert_eq!(choose("m-F16.gguf m-Q1_0.gguf", None).unwrap(), "m-Q1_0.gguf");
+        assert_eq!(choose("m-F16.gguf m-MXFP4_MOE.gguf m-Q8_0.gguf", None).unwrap(), "m-MXFP4_MOE.gguf");
+        assert_eq!(choose("m-UD-IQ1_S.gguf m-UD-IQ2_XXS.gguf m-UD-IQ3_XXS.gguf", None).unwrap(), "m-UD-IQ3_XXS.gguf");
+        for present in ["m-Q2_0_g64.gguf", "m-Q2_g64.gguf"] {
+            let paths = format!("m-F16.gguf m-PQ2_0.gguf m-Q2_0.gguf {present}");
+            assert_eq!([None, Some("q2_0")].map(|tag| choose(&paths, tag).unwrap()), [present; 2]);
+        }
     }
 
     #[test]

@@ -1,10 +1,12 @@
 //! Weight formats, and their scalar decoders: the oracle for every fast kernel.
 
 mod blocks;
+mod codebooks;
 mod encode;
 mod random;
 
-pub use blocks::IQ4_VALUES;
+pub use blocks::{FP4_VALUES, IQ4_VALUES};
+pub use codebooks::Codebook;
 
 use half::{bf16, f16};
 
@@ -63,6 +65,14 @@ types! {
     Q6_K = 14, 256 in 210;
     IQ4_NL = 20, 32 in 18;
     IQ4_XS = 23, 256 in 136;
+    MXFP4 = 39, 32 in 17;
+    Q1_0 = 41, 128 in 18;
+    Q2_0 = 42, 64 in 18;
+    IQ2_XXS = 16, 256 in 66;
+    IQ2_XS = 17, 256 in 74;
+    IQ2_S = 22, 256 in 82;
+    IQ3_XXS = 18, 256 in 98;
+    IQ3_S = 21, 256 in 110;
 }
 
 impl Type {

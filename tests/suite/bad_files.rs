@@ -64,7 +64,7 @@ fn ordinary_mistakes_are_named() {
         (&described(&[("general.architecture", "clip")]), "vision projector"),
         (&described(&[("general.architecture", "llama"), ("general.type", "adapter")]), "LoRA adapter"),
         (&described(&[("general.architecture", "\x1b[2J\nmamba")]), r#"architecture "\u{1b}[2J\nmamba" is not"#),
-        (&patched("token_embd.weight", 4 + 2 * 8, &[21]), "type IQ3_S is not supported"),
+        (&patched("token_embd.weight", 4 + 2 * 8, &[19]), "type IQ1_S is not supported"),
         (&patched("blk.1.attn_", 0, b"x"), "is missing"),
     ];
     let scratch = Scratch::new();

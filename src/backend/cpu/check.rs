@@ -317,7 +317,7 @@ mod tests {
         {
             let mut bytes = vec![fill; kind.bytes_for(256).unwrap()];
             for block in bytes.chunks_mut(kind.block_bytes()) {
-                kind.floats().0.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&f16::ONE.to_le_bytes()));
+                kind.floats().0.iter().for_each(|&at| kind.set_float(block, at, 1.0));
             }
             let matrix = Matrix::new(kind, 1, 256, bytes.into()).unwrap();
             for (value, tokens) in [1.0, -1.0].into_iter().flat_map(|value| [1, 3, MAX_TILE + 1].map(|n| (value, n))) {

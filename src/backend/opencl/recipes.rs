@@ -92,7 +92,7 @@ fn staged_gemm(kind: Type) -> Operation {
         let token_lanes = (group / 16).max(2).min(group);
         let row_lanes = group / token_lanes;
         let sizes = [("ROWS", 8), ("TOKENS", 8), ("ROW_LANES", row_lanes), ("TOKEN_LANES", token_lanes)];
-        Shape { defines: [sizes, Layout::defines(kind)].concat(), local_bytes: 1024 * (row_lanes + token_lanes) }
+        Shape { defines: [&sizes[..], &Layout::defines(kind)].concat(), local_bytes: 1024 * (row_lanes + token_lanes) }
     };
     let sources = sources!["include/weights", "include/finish", "include/prepared", "gemm_staged"];
     Operation {
@@ -106,7 +106,7 @@ fn staged_gemm(kind: Type) -> Operation {
 fn scalar_product(kind: Type) -> Operation {
     let shape = move |group| {
         let sizes = [("ROWS", 2), ("TOKENS", 1), ("ROW_LANES", group), ("TOKEN_LANES", 1)];
-        Shape { defines: [sizes, Layout::defines(kind)].concat(), local_bytes: 0 }
+        Shape { defines: [&sizes[..], &Layout::defines(kind)].concat(), local_bytes: 0 }
     };
     let sources = sources!["include/weights", "include/finish", "include/prepared", "product_scalar"];
     Operation {

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use super::buffer::{Buffer, UNIT};
 use super::context::Context;
 use crate::model::{Linear, Matrix};
-use crate::quant::Type;
+use crate::quant::{Codebook, Type};
 
 /// Rows that are interleaved.
 pub const TILE: usize = 32;
@@ -31,6 +31,9 @@ impl Layout {
         let codes = match kind {
             Type::F32 | Type::F16 | Type::BF16 => 0..bytes,
             Type::Q4_0 | Type::Q4_1 | Type::Q5_0 | Type::Q5_1 | Type::IQ4_NL => bytes - 16..bytes,
+            Type::MXFP4 | Type::Q1_0 | Type::Q2_0 => bytes - 16..bytes,
+            // They have only numbers of entries, signs and scales, which are read two bytes at a time.
+            Type::IQ2_XXS | Type::IQ2_XS | Type::IQ2_S | Type::IQ3_XXS | Type::IQ3_S => 0..0,
             Type::Q8_0 => 2..bytes,
             Type::IQ4_XS => 8..bytes,
             Type::Q4_K | Type::Q5_K => 16..bytes,
@@ -41,13 +44,14 @@ impl Layout {
         Layout { weights, bytes, codes, kind }
     }
 
-    pub fn defines(kind: Type) -> [(&'static str, usize); 4] {
+    pub fn defines(kind: Type) -> [(&'static str, usize); 5] {
         let Layout { weights, bytes, codes, .. } = Layout::of(kind);
         [
             (kind.name(), 1),
             ("BLOCK_UNITS", weights / UNIT),
             ("WORDS", codes.len() / WORD),
-            ("TAILS", (bytes - codes.len()) / 2),
+            ("TAIL_BYTES", bytes - codes.len()),
+            ("BOOK_WORDS", codebook(kind).len() / WORD),
         ]
     }
 
@@ -60,7 +64,7 @@ impl Layout {
         let mut padded = [0; 256];
         for (index, planes) in tile.chunks_exact_mut(TILE * self.bytes).enumerate() {
             let (words, tails) = planes.split_at_mut(TILE * self.codes.len());
-            let (words, tails) = (words.as_chunks_mut::<WORD>().0, tails.as_chunks_mut::<2>().0);
+            let words = words.as_chunks_mut::<WORD>().0;
             for lane in 0..TILE {
                 let rest = rows.get(lane).map_or(&[][..], |row| &row[index * self.bytes..]);
                 let block = rest.get(..self.bytes).unwrap_or_else(|| {
@@ -68,14 +72,21 @@ impl Layout {
                     padded[..rest.len()].copy_from_slice(rest);
                     &padded[..self.bytes]
                 });
-                let regrouped = (self.kind == Type::Q6_K).then(|| regroup_six_bits(block));
-                let codes = regrouped.as_ref().map_or(&block[self.codes.clone()], |codes| codes);
+                let codes: &[u8] = match self.kind {
+                    Type::Q6_K => &regroup_six_bits(block),
+                    Type::Q1_0 => &regroup_runs::<1>(&block[self.codes.clone()]),
+                    Type::Q2_0 => &regroup_runs::<2>(&block[self.codes.clone()]),
+                    _ => &block[self.codes.clone()],
+                };
                 for (plane, word) in codes.as_chunks().0.iter().enumerate() {
                     words[plane * TILE + lane] = *word;
                 }
-                let (before, after) = (block[..self.codes.start].as_chunks().0, block[self.codes.end..].as_chunks().0);
-                for (plane, pair) in before.iter().chain(after).enumerate() {
-                    tails[plane * TILE + lane] = *pair;
+                let (before, single) = block[..self.codes.start].as_chunks::<2>();
+                for (plane, pair) in before.iter().chain(block[self.codes.end..].as_chunks().0).enumerate() {
+                    tails.as_chunks_mut().0[plane * TILE + lane] = *pair;
+                }
+                if let &[byte] = single {
+                    tails[2 * before.len() * TILE + lane] = byte;
                 }
             }
         }
@@ -103,8 +114,31 @@ fn regroup_six_bits(block: &[u8]) -> [u8; 192] {
     codes
 }
 
+/// A word of codes of `WIDTH` bits, with weight `i` of run `r` in byte `i`, from bit `WIDTH * r` on. The file has them
+/// in order.
+fn regroup_runs<const WIDTH: usize>(codes: &[u8]) -> [u8; WORD] {
+    let mut word = [0; WORD];
+    for (run, codes) in codes.chunks_exact(2 * WIDTH).enumerate() {
+        let codes = codes.iter().rev().fold(0, |codes, &byte| codes << 8 | u32::from(byte));
+        for (i, byte) in word.iter_mut().enumerate() {
+            *byte |= ((codes >> (WIDTH * i)) as u8 & ((1 << WIDTH) - 1)) << (WIDTH * run);
+        }
+    }
+    word
+}
+
+/// What a buffer of `kind` starts with: each entry's magnitudes, plus 128. A table in the kernel's source would be
+/// constant memory, which is slow where items read different places.
+fn codebook(kind: Type) -> Vec<u8> {
+    let Some(book) = Codebook::of(kind) else { return Vec::new() };
+    (0..book.entries.len() * book.weights)
+        .map(|at| 128 + book.magnitude(at / book.weights, at % book.weights))
+        .collect()
+}
+
 pub fn device_bytes(matrix: &Matrix) -> usize {
-    matrix.rows().div_ceil(TILE) * Layout::of(matrix.kind()).tile_bytes(matrix.columns())
+    let tiles = matrix.rows().div_ceil(TILE) * Layout::of(matrix.kind()).tile_bytes(matrix.columns());
+    codebook(matrix.kind()).len() + tiles
 }
 
 /// Rows of one type in one buffer: what one launch multiplies.
@@ -146,9 +180,13 @@ pub fn upload_rows(
         let (kind, columns) = (alike[0].0.weight.kind(), alike[0].0.weight.columns());
         let layout = Layout::of(kind);
         let tile_bytes = layout.tile_bytes(columns);
+        let book = codebook(kind);
+        let cap = cap.saturating_sub(book.len());
         ensure!(tile_bytes <= cap, "rows of {columns} weights are too long for a buffer of {}", context.info.name);
         for rows in alike.chunks(cap / tile_bytes * TILE) {
-            let weights = Buffer::filled(context, rows.len().div_ceil(TILE) * tile_bytes, |memory| {
+            let weights = Buffer::filled(context, book.len() + rows.len().div_ceil(TILE) * tile_bytes, |memory| {
+                let (start, memory) = memory.split_at_mut(book.len());
+                start.copy_from_slice(&book);
                 crate::system::spread(memory.chunks_mut(tile_bytes).zip(rows.chunks(TILE)), |(tile, rows)| {
                     layout.pack(&rows.iter().map(|(linear, row)| linear.weight.row(*row)).collect::<Vec<_>>(), tile);
                 });

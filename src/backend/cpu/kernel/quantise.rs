@@ -93,6 +93,7 @@ impl Quantised {
         match coding.offset {
             0 => 0,
             _ if coding.by_block => self.offset_sums[span],
+            1 => self.offset_sum(coding, span) >> 3,
             4 => self.offset_sum(coding, span) >> 1,
             offset => self.offset_sum(coding, span).wrapping_mul(i32::from(offset / 8)),
         }

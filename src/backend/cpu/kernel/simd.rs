@@ -9,6 +9,9 @@ use super::formats::{Coding, Format, Unpacked};
 use super::product::{self, DotTile, Job, Sums};
 use super::{BLOCK, Quantised, Scaling};
 
+/// An index that picks a zero.
+pub const NO_BYTE: u8 = 0x80;
+
 /// Repeats the body with `$i` set to each number, so that shifts and offsets become constants.
 macro_rules! unroll {
     ($i:ident in [$($n:literal),*] $body:block) => {$({
@@ -116,6 +119,13 @@ pub trait Integers: Floats {
     fn splat_bytes(self, bytes: [u8; 16]) -> Self::I;
     /// Picks bytes within each 16; an index from 0x80 up gives zero.
     fn shuffle(self, bytes: Self::I, indices: Self::I) -> Self::I;
+    /// The codes of 1 in those bytes where `bits` has the single bit of the same byte of `test`, and of -1 elsewhere.
+    /// Unsigned ones have an offset of 1.
+    fn units(self, bits: Self::I, test: u32) -> Self::I;
+    /// The four two-bit fields of each word's byte `index`, a byte each.
+    fn crumbs(self, words: Self::I, index: usize) -> Self::I;
+    /// The entries at the low half of each word, and those at its high half. All must be in the table.
+    unsafe fn look_up(self, table: &[u32], halves: &Self::I) -> [Self::I; 2];
     fn to_float(self, words: Self::I) -> Self::F;
     /// The same bits as the other type.
     fn float_bits(self, floats: Self::F) -> Self::I;
@@ -163,7 +173,13 @@ pub trait Integers: Floats {
     /// Copies each word's byte `index` to the word's `places`, and clears the others.
     #[inline(always)]
     fn place_byte(self, words: Self::I, index: usize, places: [bool; 4]) -> Self::I {
-        let first = u32::from_le_bytes(array!(i in 4 => if places[i] { index as u8 } else { 0x80 }));
+        self.pick_bytes(words, array!(i in 4 => if places[i] { index as u8 } else { NO_BYTE }))
+    }
+
+    /// Makes each word of the bytes that it has at `indices`.
+    #[inline(always)]
+    fn pick_bytes(self, words: Self::I, indices: [u8; 4]) -> Self::I {
+        let first = u32::from_le_bytes(indices);
         let indices = array!(word in 4 => first + 0x0404_0404 * word as u32);
         self.shuffle(words, self.splat_bytes(bytemuck::cast(indices)))
     }

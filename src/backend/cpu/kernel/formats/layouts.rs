@@ -1,11 +1,19 @@
 //! Each format's bit layout, written once for every instruction set. `quant::blocks` has the scalar form.
 
 use super::super::simd::{Integers, array, unroll};
-use super::{Blocks, Coding, Format, Unpacked, Visitor};
-use crate::quant::{IQ4_VALUES, Type};
+use super::looked_up::{self, Entries, HighBits, odd_scale, signs_of_bytes, signs_of_halves, signs_of_word, two_bytes};
+use super::{Blocks, Coding, Format, Unpacked, Visitor, through};
+use crate::quant::{FP4_VALUES, IQ4_VALUES, Type};
 
+macro_rules! first {
+    ($first:ident $($other:ident)?) => {
+        $first
+    };
+}
+
+/// `A like B` makes `B` the [`Format::Tiled`] of `A`.
 macro_rules! formats {
-    ($($name:ident: $coding:expr, |$s:ident, $blocks:ident, $emit:ident| $body:block)*) => {
+    ($($name:ident $(like $tiled:ident)?: $coding:expr, |$s:ident, $blocks:ident, $emit:ident| $body:block)*) => {
         $(
             #[allow(non_camel_case_types)]
             pub struct $name;
@@ -13,6 +21,7 @@ macro_rules! formats {
             impl Format for $name {
                 const KIND: Type = Type::$name;
                 const CODING: Coding = $coding.of(Self::KIND);
+                type Tiled = first!($($tiled)? $name);
 
                 #[inline(always)]
                 fn unpack<S: Integers>($s: S, $blocks: impl Blocks<S>, mut $emit: impl FnMut(usize, Unpacked<S>)) $body
@@ -48,22 +57,22 @@ formats! {
         emit(0, group(five_bits(s, b, high, 8), d, min));
     }
 
-    Q8_0: Coding::centred(8, 1), |s, b, emit| {
+    Q8_0: Coding::signed(8, 1), |s, b, emit| {
         let (codes, offset) = (b.bytes32(2), s.splat_byte(Self::coding::<S>().offset));
         emit(0, group(array!(j in 8 => s.add_bytes(codes[j], offset)), b.half(0), s.splat(0.0)));
     }
 
-    IQ4_NL: Coding::centred(8, 1), |s, b, emit| {
-        emit(0, group(non_linear(s, b.nibbles(s, 2)), b.half(0), s.splat(0.0)));
+    IQ4_NL like Q8_0: Coding::signed(8, 1), |s, b, emit| {
+        emit(0, group(through::<S, Self>(s, IQ4_VALUES, b.nibbles(s, 2)), b.half(0), s.splat(0.0)));
     }
 
-    IQ4_XS: Coding::centred(8, 1), |s, b, emit| {
+    IQ4_XS like Q8_0: Coding::signed(8, 1), |s, b, emit| {
         let [high, low, ..] = b.words(0);
         let [d, _] = s.halves(high);
         unroll!(g in [0, 1, 2, 3, 4, 5, 6, 7] {
             let scale = s.join((s.shift_right(low, 4 * g), 0, 4), (s.shift_right(high, 16 + 2 * g), 0, 2));
             let scale = scale_byte(s, d, s.add_bytes(scale, s.splat_byte(-32i8 as u8)), 0);
-            emit(g, group(non_linear(s, b.nibbles(s, 8 + 16 * g)), scale, s.splat(0.0)));
+            emit(g, group(through::<S, Self>(s, IQ4_VALUES, b.nibbles(s, 8 + 16 * g)), scale, s.splat(0.0)));
         });
     }
 
@@ -144,6 +153,103 @@ formats! {
             });
         });
     }
+
+    MXFP4 like Q5_0: Coding::signed(5, 1), |s, b, emit| {
+        let power = s.bits_as_float(s.shift_right(s.shift_left(b.words(0)[0], 24), 1));
+        emit(0, group(through::<S, Self>(s, FP4_VALUES, b.nibbles(s, 1)), s.mul(power, s.splat(0.5)), s.splat(0.0)));
+    }
+
+    Q1_0 like Q4_0: Coding::signed(2, 1).offset_by(1), |s, b, emit| {
+        let d = b.half(0);
+        let words = b.bytes(2);
+        unroll!(g in [0, 1, 2, 3] {
+            let bits = array!(byte in 4 => s.place_byte(words[g], byte, [true; 4]));
+            emit(g, group(array!(j in 8 => s.units(bits[j / 2], 0x0804_0201 << (j % 2 * 4))), d, d));
+        });
+    }
+
+    Q2_0 like Q4_0: Coding::centred(2, 1).offset_by(1), |s, b, emit| {
+        let d = b.half(0);
+        let words = b.bytes(2);
+        unroll!(g in [0, 1] {
+            emit(g, group(array!(j in 8 => s.crumbs(words[2 * g + j / 4], j % 4)), d, d));
+        });
+    }
+
+    IQ2_XXS: Coding::signed(7, 1), |s, b, emit| {
+        let unit = s.mul(b.half(0), s.splat(0.125));
+        let words = looked_up::words::<S, 4>(s, b, [2, 18, 34, 50]);
+        let words = words.as_flattened();
+        let mut entries = Entries::<S, Self, 2>::new(s);
+        for g in 0..8 {
+            entries.number(g, array!(pair in 2 => two_bytes(s, words[2 * g], pair)));
+        }
+        for g in 0..8 {
+            let codes = entries.codes(g, signs_of_word(s, words[2 * g + 1]));
+            emit(g, group(codes, odd_scale(s, unit, words[2 * g + 1], 28), unit));
+        }
+    }
+
+    IQ2_XS: Coding::signed(7, 2), |s, b, emit| {
+        let unit = s.mul(b.half(0), s.splat(0.125));
+        let words = looked_up::words::<S, 5>(s, b, [2, 18, 34, 50, 58]);
+        let words = words.as_flattened();
+        let mut entries = Entries::<S, Self, 2>::new(s);
+        for g in 0..8 {
+            entries.number(g, [words[2 * g], words[2 * g + 1]]);
+        }
+        for g in 0..8 {
+            let codes = entries.codes(g, signs_of_halves(s, words[2 * g], words[2 * g + 1]));
+            let scales = array!(span in 2 => odd_scale(s, unit, words[18 + g / 4], g % 4 * 8 + 4 * span));
+            emit(g, Unpacked { codes, scales, minimums: scales });
+        }
+    }
+
+    IQ2_S like IQ2_XS: Coding::signed(7, 2), |s, b, emit| {
+        let unit = s.mul(b.half(0), s.splat(0.125));
+        let words = looked_up::words::<S, 5>(s, b, [2, 18, 34, 50, 66]);
+        let words = words.as_flattened();
+        let mut entries = Entries::<S, Self, 2>::new(s);
+        for g in 0..8 {
+            let high = HighBits::new(s, words[16 + g / 4], g % 4, 2);
+            entries.number(g, array!(pair in 2 => s.or(two_bytes(s, words[g], pair), high.of(pair))));
+        }
+        for g in 0..8 {
+            let codes = entries.codes(g, signs_of_bytes(s, words[8 + g]));
+            let scales = array!(span in 2 => odd_scale(s, unit, words[18 + g / 4], g % 4 * 8 + 4 * span));
+            emit(g, Unpacked { codes, scales, minimums: scales });
+        }
+    }
+
+    IQ3_XXS like IQ2_XXS: Coding::signed(7, 1), |s, b, emit| {
+        let unit = s.mul(b.half(0), s.splat(0.25));
+        let words = looked_up::words::<S, 6>(s, b, [2, 18, 34, 50, 66, 82]);
+        let words = words.as_flattened();
+        let mut entries = Entries::<S, Self, 4>::new(s);
+        for g in 0..8 {
+            entries.number(g, array!(pair in 4 => two_bytes(s, words[2 * g + pair / 2], pair % 2)));
+        }
+        for g in 0..8 {
+            let codes = entries.codes(g, signs_of_word(s, words[16 + g]));
+            emit(g, group(codes, odd_scale(s, unit, words[16 + g], 28), unit));
+        }
+    }
+
+    IQ3_S like Q5_0: Coding::signed(5, 1), |s, b, emit| {
+        let unit = b.half(0);
+        let words = looked_up::words::<S, 7>(s, b, [2, 18, 34, 50, 66, 82, 94]);
+        let words = words.as_flattened();
+        let mut entries = Entries::<S, Self, 4>::new(s);
+        for g in 0..8 {
+            let high = HighBits::new(s, words[16 + g / 4], g % 4, 1);
+            entries.number(g, array!(pair in 4 => s.or(two_bytes(s, words[2 * g + pair / 2], pair % 2), high.of(pair))));
+        }
+        for g in 0..8 {
+            // The block's last 16 bytes start with a word that was read before.
+            let codes = entries.codes(g, signs_of_bytes(s, words[18 + g + g / 6]));
+            emit(g, group(codes, odd_scale(s, unit, words[27], 4 * g), unit));
+        }
+    }
 }
 
 /// A group of one span.
@@ -175,12 +281,6 @@ fn five_bits<S: Integers>(s: S, b: impl Blocks<S>, high: S::I, at: usize) -> [S:
         codes[2 * byte + 1] = s.set_where(low[2 * byte + 1], 16, bits, 0x8040_2010);
     });
     codes
-}
-
-#[inline(always)]
-fn non_linear<S: Integers>(s: S, indices: [S::I; 8]) -> [S::I; 8] {
-    let table = array!(i in 16 => (IQ4_VALUES[i] as u8).wrapping_add(IQ4_NL::coding::<S>().offset));
-    array!(j in 8 => s.shuffle(s.splat_bytes(table), indices[j]))
 }
 
 /// Each group's integer scale and its minimum, from the header that Q4_K and Q5_K share.

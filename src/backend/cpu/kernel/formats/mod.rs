@@ -1,12 +1,13 @@
 //! What the kernels see of a block format: codes, scales and minimums, for a vector of rows at a time.
 
 mod layouts;
+mod looked_up;
 
 pub use layouts::{Q4_0, Q8_0, visit};
 
 use super::Scaling;
 use super::simd::{Integers, array};
-use crate::quant::Type;
+use crate::quant::{Codebook, Type};
 
 /// What the arithmetic needs to know of a format.
 #[derive(Clone, Copy)]
@@ -20,15 +21,25 @@ pub struct Coding {
     pub minimums: bool,
     /// A scale is an integer times one float of the block, and the activations are [scaled by block](super::Scaling).
     pub by_block: bool,
+    /// The layout gives signed codes as cheaply as any, so they carry their offset only where the instructions need it.
+    pub signed: bool,
 }
 
 impl Coding {
     const fn centred(bits: usize, spans: usize) -> Coding {
-        Coding { spans, bits, offset: 1 << (bits - 1), minimums: false, by_block: false }
+        Coding { spans, bits, offset: 1 << (bits - 1), minimums: false, by_block: false, signed: false }
+    }
+
+    const fn signed(bits: usize, spans: usize) -> Coding {
+        Coding { signed: true, ..Coding::centred(bits, spans) }
+    }
+
+    const fn offset_by(self, offset: u8) -> Coding {
+        Coding { offset, ..self }
     }
 
     const fn with_minimums(bits: usize, spans: usize) -> Coding {
-        Coding { spans, bits, offset: 0, minimums: true, by_block: false }
+        Coding { spans, bits, offset: 0, minimums: true, by_block: false, signed: false }
     }
 
     const fn of(self, kind: Type) -> Coding {
@@ -128,9 +139,14 @@ impl<S: Integers> Blocks<S> for InPlace<S> {
 pub trait Format {
     const KIND: Type;
     const CODING: Coding;
+    /// The format whose prefill loop this one shares, which saves compiling another. It differs at most in its offset,
+    /// and in having room for more bits.
+    type Tiled: Format;
+    /// Whether `unpack` is a loop, in which a group's number is no constant.
+    const ROLLED: bool = Codebook::of(Self::KIND).is_some();
     /// Whether `unpack` also works on blocks that are not transposed.
     #[cfg(target_arch = "aarch64")]
-    const ANY_ORDER: bool = !matches!(Self::KIND, Type::Q5_0 | Type::Q5_1);
+    const ANY_ORDER: bool = !Self::ROLLED && !matches!(Self::KIND, Type::Q5_0 | Type::Q5_1 | Type::Q1_0 | Type::Q2_0);
 
     /// Calls `emit` with each group of the block in turn.
     fn unpack<S: Integers>(s: S, blocks: impl Blocks<S>, emit: impl FnMut(usize, Unpacked<S>));
@@ -144,10 +160,10 @@ pub trait Format {
         }
     }
 
-    /// Formats of whole signed bytes carry an offset only where the instructions need unsigned codes.
+    /// That of the codes which `unpack` gives.
     #[inline(always)]
     fn coding<S: Integers>() -> Coding {
-        if Self::CODING.bits == 8 && !S::UNSIGNED { Coding { offset: 0, ..Self::CODING } } else { Self::CODING }
+        if Self::CODING.signed && !S::UNSIGNED { Coding { offset: 0, ..Self::CODING } } else { Self::CODING }
     }
 
     /// For many tokens, signed instructions take the offset out of the codes once, rather than out of every sum.
@@ -155,6 +171,13 @@ pub trait Format {
     fn coding_for_many<S: Integers>() -> Coding {
         if S::UNSIGNED { Self::CODING } else { Coding { offset: 0, ..Self::CODING } }
     }
+}
+
+/// The codes of the `values` that `indices` pick.
+#[inline(always)]
+fn through<S: Integers, W: Format>(s: S, values: [i8; 16], indices: [S::I; 8]) -> [S::I; 8] {
+    let table = s.add_bytes(s.splat_bytes(bytemuck::cast(values)), s.splat_byte(W::coding::<S>().offset));
+    array!(j in 8 => s.shuffle(table, indices[j]))
 }
 
 pub trait Visitor {

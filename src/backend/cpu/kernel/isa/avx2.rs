@@ -10,6 +10,10 @@ use super::super::product::{self, DotTile, Job, Sums};
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
 
+/// For `crumbs`: a byte's nibbles at the top of each half, and what makes `65 * nibble` the high part of a product.
+pub const NIBBLES: u32 = 0xf000_0f00;
+pub const APART: u32 = (65 << 4 << 16) | (65 << 8);
+
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
@@ -148,6 +152,40 @@ impl Integers for Avx2 {
     }
 
     #[inline(always)]
+    fn units(self, bits: __m256i, test: u32) -> __m256i {
+        // Where the tested bit is the top one, it negates.
+        let twos = self.splat_word(0x0202_0202 | ((test & 0x8080_8080) / 0x80 * 0xfc));
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe { _mm256_sign_epi8(twos, self.and(bits, self.splat_word(test))) }
+    }
+
+    /// Each half takes a nibble, and a multiplication moves its two fields a byte apart.
+    #[inline(always)]
+    fn crumbs(self, words: __m256i, index: usize) -> __m256i {
+        let nibbles = self.and(self.place_byte(words, index, [false, true, false, true]), self.splat_word(NIBBLES));
+        // SAFETY: `self` proves that the CPU has AVX2.
+        self.field(unsafe { _mm256_mulhi_epu16(nibbles, self.splat_word(APART)) }, 0, 2)
+    }
+
+    /// Not by the gather instruction, which is slow on many of the cores that have no more than AVX2.
+    #[inline(always)]
+    unsafe fn look_up(self, table: &[u32], halves: &__m256i) -> [__m256i; 2] {
+        // SAFETY: `self` proves that the CPU has AVX2, the vector is four such words, and the caller vouches for the indices.
+        unsafe {
+            // Loads are the limit, so each takes four indices.
+            let words = array!(word in 4 => (&raw const *halves).cast::<u64>().add(word).read_volatile());
+            let mut found = [[_mm_setzero_si128(); 2]; 2];
+            unroll!(row in [0, 1, 2, 3, 4, 5, 6, 7] {
+                found[row / 4] = array!(half in 2 => {
+                    let index = (words[row / 2] >> (row % 2 * 32 + half * 16)) as u16;
+                    insert::<{ row % 4 }>(found[row / 4][half], table.as_ptr(), index.into())
+                });
+            });
+            array!(half in 2 => _mm256_set_m128i(found[1][half], found[0][half]))
+        }
+    }
+
+    #[inline(always)]
     fn integer_scale(self, words: __m256i, index: usize, signed: bool) -> __m256i {
         let placed = self.place_byte(words, index, [!signed, signed, !signed, signed]);
         // SAFETY: `self` proves that the CPU has AVX2.
@@ -259,6 +297,24 @@ fn add_products(mut pairs: __m256i, codes: __m256i, x: __m256i) -> __m256i {
         );
     }
     pairs
+}
+
+/// Sets word `WORD` to `table[index]`, which must be readable. The first word starts a new vector.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn insert<const WORD: usize>(mut words: __m128i, table: *const u32, index: usize) -> __m128i {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if WORD == 0 {
+            return _mm_cvtsi32_si128(*table.add(index) as i32);
+        }
+        // In assembly, which keeps the compiler from loading all the entries first.
+        asm!(
+            "vpinsrd {0}, {0}, dword ptr [{1} + 4 * {2}], {3}", inout(xmm_reg) words, in(reg) table, in(reg) index,
+            const WORD, options(pure, readonly, nostack, preserves_flags),
+        );
+    }
+    words
 }
 
 /// Two bytes from each of eight rows, which must be readable.

@@ -9,7 +9,7 @@ use super::super::formats::{Coding, Format, Unpacked};
 use super::super::product::{self, DotTile, Job, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised};
-use super::avx2::gather_halves;
+use super::avx2::{APART, NIBBLES, gather_halves};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -122,6 +122,27 @@ impl Integers for Avx512 {
         fn multiply_add(words: __m512i, scales: __m512, totals: __m512i) -> __m512i =
             _mm512_add_epi32(_mm512_mullo_epi32(words, _mm512_castps_si512(scales)), totals);
         fn settle(sums: &mut __m512) = settle(sums);
+    }
+
+    #[inline(always)]
+    fn units(self, bits: __m512i, test: u32) -> __m512i {
+        // SAFETY: `self` proves that the CPU has AVX-512.
+        unsafe { _mm512_maskz_mov_epi8(_mm512_test_epi8_mask(bits, self.splat_word(test)), self.splat_byte(2)) }
+    }
+
+    /// As AVX2's.
+    #[inline(always)]
+    fn crumbs(self, words: __m512i, index: usize) -> __m512i {
+        let nibbles = self.and(self.place_byte(words, index, [false, true, false, true]), self.splat_word(NIBBLES));
+        // SAFETY: `self` proves that the CPU has AVX-512.
+        self.field(unsafe { _mm512_mulhi_epu16(nibbles, self.splat_word(APART)) }, 0, 2)
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(self, table: &[u32], &halves: &__m512i) -> [__m512i; 2] {
+        let indices = [self.and(halves, self.splat_word(0xffff)), self.shift_right(halves, 16)];
+        // SAFETY: `self` proves that the CPU has AVX-512, and the caller vouches for the indices.
+        array!(half in 2 => unsafe { _mm512_i32gather_epi32(indices[half], table.as_ptr().cast(), 4) })
     }
 
     #[inline(always)]

@@ -199,6 +199,41 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
     }
 
     #[inline(always)]
+    fn units(self, bits: int32x4_t, test: u32) -> int32x4_t {
+        let codes;
+        // SAFETY: baseline instructions that touch only these registers.
+        unsafe {
+            asm!(
+                "cmtst {codes:v}.16b, {:v}.16b, {:v}.16b",
+                "bsl {codes:v}.16b, {:v}.16b, {:v}.16b",
+                in(vreg) bits, in(vreg) held(test as i32), in(vreg) held(0x0101_0101), in(vreg) held(-1),
+                codes = out(vreg) codes, options(pure, nomem, nostack),
+            );
+        }
+        codes
+    }
+
+    #[inline(always)]
+    fn crumbs(self, words: int32x4_t, index: usize) -> int32x4_t {
+        let shifts = held(i32::from_le_bytes([0, -2i8 as u8, -4i8 as u8, -6i8 as u8]));
+        let bytes = as_bytes(self.place_byte(words, index, [true; 4]));
+        // SAFETY: NEON is part of the baseline.
+        self.field(as_words(unsafe { vshlq_u8(bytes, vreinterpretq_s8_s32(shifts)) }), 0, 2)
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(self, table: &[u32], halves: &int32x4_t) -> [int32x4_t; 2] {
+        // SAFETY: all three types are 16 plain bytes, and the caller vouches for the indices.
+        unsafe {
+            let halves = &*(&raw const *halves).cast::<[[u16; 2]; 4]>();
+            array!(half in 2 => {
+                let entries = array!(row in 4 => *table.get_unchecked(usize::from(halves[row][half])));
+                std::mem::transmute::<[u32; 4], int32x4_t>(entries)
+            })
+        }
+    }
+
+    #[inline(always)]
     fn integer_scale(self, words: int32x4_t, index: usize, signed: bool) -> int32x4_t {
         if signed {
             // SAFETY: NEON is part of the baseline.

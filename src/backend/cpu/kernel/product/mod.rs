@@ -84,6 +84,13 @@ impl Ahead {
     #[inline(always)]
     pub fn fetch<S: Integers, W: Format>(&mut self, s: S, group: usize) {
         let (share, groups) = (self.rows * W::KIND.block_bytes(), W::KIND.block_len() / GROUP);
+        if W::ROLLED {
+            for line in 0..(share / groups).div_ceil(64) {
+                s.prefetch(self.next, 64 * line);
+            }
+            self.next = self.next.wrapping_add(share / groups);
+            return;
+        }
         let lines = share.div_ceil(64);
         for line in group * lines / groups..(group + 1) * lines / groups {
             s.prefetch(self.next, 64 * line);

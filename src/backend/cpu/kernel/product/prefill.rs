@@ -169,21 +169,41 @@ pub fn prefill<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, cons
         }
         for (out, tiles) in out.chunks_mut(TILES).zip(activations.chunks(TILES * job.groups)) {
             for (row, panel) in strips.clone().zip(panels.chunks_exact(depth)) {
-                s.enter(
-                    #[inline(always)]
-                    || {
-                        for (out, tokens) in out.iter_mut().zip(tiles.chunks_exact(job.groups)) {
-                            if const { W::CODING.by_block } {
-                                K::multiply_blocks::<W>(s, (panel, &block_scales), &tokens[first..], row, out);
-                            } else {
-                                K::multiply::<W>(s, W::coding_for_many::<S>(), panel, &tokens[first..], row, out);
-                            }
-                        }
-                    },
+                multiply_tiles::<S, W::Tiled, K, P, R, T>(
+                    s,
+                    (panel, &block_scales),
+                    tiles,
+                    [first, job.groups],
+                    row,
+                    out,
                 );
             }
         }
     }
+}
+
+/// Takes a panel through some tiles of `groups` groups each, from group `first` on.
+#[inline(always)]
+fn multiply_tiles<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, const R: usize, const T: usize>(
+    s: S,
+    (panel, block_scales): (&Panel<S, P, R>, &[Sums]),
+    tiles: &[[Quantised; T]],
+    [first, groups]: [usize; 2],
+    row: usize,
+    out: &mut [[Sums; T]],
+) {
+    s.enter(
+        #[inline(always)]
+        || {
+            for (out, tokens) in out.iter_mut().zip(tiles.chunks_exact(groups)) {
+                if const { W::CODING.by_block } {
+                    K::multiply_blocks::<W>(s, (panel, block_scales), &tokens[first..], row, out);
+                } else {
+                    K::multiply::<W>(s, W::coding_for_many::<S>(), panel, &tokens[first..], row, out);
+                }
+            }
+        },
+    );
 }
 
 /// Unpacks the strip at `row`, from group `first` on, until the panel is full.
@@ -196,7 +216,8 @@ fn pack<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, const R: us
     panel: &mut Panel<S, P, R>,
     block_scales: &mut [Sums],
 ) {
-    let (coding, per_block) = (W::coding_for_many::<S>(), W::KIND.block_len() / GROUP);
+    let coding = W::Tiled::coding_for_many::<S>();
+    let per_block = W::KIND.block_len() / GROUP;
     let mut ahead = Ahead::new(job, row + BAND, P * R * S::LANES, first / per_block);
     for (index, groups) in panel.chunks_exact_mut(per_block).enumerate() {
         let block = first / per_block + index;
