@@ -122,6 +122,10 @@ pub trait Integers: Floats {
     /// The codes of 1 in those bytes where `bits` has the single bit of the same byte of `test`, and of -1 elsewhere.
     /// Unsigned ones have an offset of 1.
     fn units(self, bits: Self::I, test: u32) -> Self::I;
+    /// Bit `index` of each byte: as 1 where codes are unsigned, and else as -1.
+    fn bit(self, bytes: Self::I, index: usize) -> Self::I;
+    /// Every eighth code from the first on, then from the second, and so on.
+    fn by_bit(self, codes: &[i8; 32]) -> [i8; 32];
     /// The four two-bit fields of each word's byte `index`, a byte each.
     fn crumbs(self, words: Self::I, index: usize) -> Self::I;
     /// The entries at the low half of each word, and those at its high half. All must be in the table.

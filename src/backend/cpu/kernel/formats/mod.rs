@@ -3,7 +3,7 @@
 mod layouts;
 mod looked_up;
 
-pub use layouts::{Q4_0, Q8_0, visit};
+pub use layouts::{Q1_0, Q4_0, Q8_0, visit};
 
 use super::Scaling;
 use super::simd::{Integers, array};

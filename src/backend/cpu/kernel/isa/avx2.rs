@@ -159,6 +159,17 @@ impl Integers for Avx2 {
         unsafe { _mm256_sign_epi8(twos, self.and(bits, self.splat_word(test))) }
     }
 
+    #[inline(always)]
+    fn bit(self, bytes: __m256i, index: usize) -> __m256i {
+        self.field(bytes, index, 1)
+    }
+
+    #[inline(always)]
+    fn by_bit(self, codes: &[i8; 32]) -> [i8; 32] {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe { by_bit(codes) }
+    }
+
     /// Each half takes a nibble, and a multiplication moves its two fields a byte apart.
     #[inline(always)]
     fn crumbs(self, words: __m256i, index: usize) -> __m256i {
@@ -315,6 +326,18 @@ unsafe fn insert<const WORD: usize>(mut words: __m128i, table: *const u32, index
         );
     }
     words
+}
+
+/// As [`Integers::by_bit`], for a CPU that must have AVX2.
+#[inline(always)]
+pub unsafe fn by_bit(codes: &[i8; 32]) -> [i8; 32] {
+    // SAFETY: the caller's promise, and both types are 32 plain bytes.
+    unsafe {
+        let fours = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+        let fours = _mm256_permutevar8x32_epi32(_mm256_loadu_si256(codes.as_ptr().cast()), fours);
+        let turn = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+        std::mem::transmute::<__m256i, [i8; 32]>(_mm256_shuffle_epi8(fours, turn))
+    }
 }
 
 /// Two bytes from each of eight rows, which must be readable.

@@ -9,7 +9,7 @@ use super::super::formats::{Coding, Format, Unpacked};
 use super::super::product::{self, DotTile, Job, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised};
-use super::avx2::{APART, NIBBLES, gather_halves};
+use super::avx2::{APART, NIBBLES, by_bit, gather_halves};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -128,6 +128,17 @@ impl Integers for Avx512 {
     fn units(self, bits: __m512i, test: u32) -> __m512i {
         // SAFETY: `self` proves that the CPU has AVX-512.
         unsafe { _mm512_maskz_mov_epi8(_mm512_test_epi8_mask(bits, self.splat_word(test)), self.splat_byte(2)) }
+    }
+
+    #[inline(always)]
+    fn bit(self, bytes: __m512i, index: usize) -> __m512i {
+        self.field(bytes, index, 1)
+    }
+
+    #[inline(always)]
+    fn by_bit(self, codes: &[i8; 32]) -> [i8; 32] {
+        // SAFETY: `self` proves that the CPU has AVX-512, and so AVX2.
+        unsafe { by_bit(codes) }
     }
 
     /// As AVX2's.

@@ -214,6 +214,29 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
     }
 
     #[inline(always)]
+    fn bit(self, bytes: int32x4_t, index: usize) -> int32x4_t {
+        let set;
+        // SAFETY: a baseline instruction that touches only these registers.
+        unsafe {
+            asm!(
+                "cmtst {:v}.16b, {:v}.16b, {:v}.16b",
+                lateout(vreg) set, in(vreg) bytes, in(vreg) held(0x0101_0101 << index), options(pure, nomem, nostack),
+            );
+        }
+        set
+    }
+
+    #[inline(always)]
+    fn by_bit(self, codes: &[i8; 32]) -> [i8; 32] {
+        // SAFETY: NEON is part of the baseline, and both types are 32 plain bytes.
+        unsafe {
+            let (a, b) = (vld1q_s8(codes.as_ptr()), vld1q_s8(codes.as_ptr().add(16)));
+            let (c, d) = (vzip1q_s8(a, b), vzip2q_s8(a, b));
+            std::mem::transmute::<[int8x16_t; 2], [i8; 32]>([vzip1q_s8(c, d), vzip2q_s8(c, d)])
+        }
+    }
+
+    #[inline(always)]
     fn crumbs(self, words: int32x4_t, index: usize) -> int32x4_t {
         let shifts = held(i32::from_le_bytes([0, -2i8 as u8, -4i8 as u8, -6i8 as u8]));
         let bytes = as_bytes(self.place_byte(words, index, [true; 4]));

@@ -8,6 +8,7 @@ mod by_block;
 mod decode;
 mod few;
 mod multiplier;
+mod one_bit;
 mod prefill;
 
 pub use decode::decode;
