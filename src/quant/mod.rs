@@ -38,10 +38,12 @@ macro_rules! types {
             }
 
             /// Weights in one block.
+            #[inline(always)]
             pub const fn block_len(self) -> usize {
                 match self { $(Type::$name => $weights,)* }
             }
 
+            #[inline(always)]
             pub const fn block_bytes(self) -> usize {
                 match self { $(Type::$name => $bytes,)* }
             }
@@ -80,6 +82,7 @@ impl Type {
         Type::ALL.iter().copied().find(|&kind| kind as u32 == id)
     }
 
+    #[inline(always)]
     pub const fn is_float(self) -> bool {
         self.block_len() == 1
     }

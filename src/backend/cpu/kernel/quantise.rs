@@ -19,6 +19,7 @@ pub enum Scaling {
 
 impl Scaling {
     /// What a quantised matrix of `kind` reads.
+    #[inline(always)]
     pub const fn of(kind: Type) -> Scaling {
         if matches!(kind, Type::Q4_K | Type::Q5_K | Type::Q6_K) { Scaling::Block } else { Scaling::Group }
     }
