@@ -103,7 +103,8 @@ KERNEL void matvec_fused(int first, int out_first, global const uint4 *restrict 
             UNROLL for (int second = 0; second < 2; second++)
                 UNROLL for (int r = 0; r < ROWS; r++) {
                     uint unit = min(from + d * SLICES + slice, units - 1);
-#define RUN weights, tile_of(top, units), top % TILE + lane, r * LANES, RUN_OF_UNIT(unit, second)
+// With the row as a constant offset, NVIDIA's compiler makes Q8_0 a tenth slower.
+#define RUN weights, tile_of(top, units), top % TILE + lane + r * LANES, 0, RUN_OF_UNIT(unit, second)
                     codes[d][second][r] = run_codes(RUN);
                     scales[d][second][r] = run_scales(RUN);
                 }

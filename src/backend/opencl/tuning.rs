@@ -129,7 +129,7 @@ fn within(size: usize, low: usize, high: usize) -> bool {
 pub struct Tuning {
     /// Where both are on, `gemm` takes fp16 rather than the integer dot product.
     pub(super) variant: Variant,
-    /// For one token, in place of `prepare` and `matvec`.
+    /// For one token, in place of `prepare` and `matvec`, unless the matrix is large.
     pub(super) fused: Option<FusedTile>,
     pub(super) matvec: Tile,
     /// For up to `few_tokens`.
@@ -191,7 +191,7 @@ impl Tuning {
             Tuning {
                 variant,
                 fused: Some(FusedTile { group: 256, rows: 16, item_rows: 2, depth: 2 }),
-                matvec: tile([2, 1], [8, 1, 32]),
+                matvec: Tile { depth: 2, ..tile([2, 1], [8, 1, 32]) },
                 few: tile([2, 4], [8, 1, 32]),
                 few_tokens: 64,
                 gemm: Tile { depth: 2, ..tile([4, 8], [8, 4, 4]) },

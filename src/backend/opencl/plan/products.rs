@@ -15,6 +15,9 @@ use crate::backend::opencl::tuning::Size;
 use crate::backend::opencl::weights::{self, Order, Part};
 use crate::model::{Layer, Linear, Norm};
 
+/// From this many weights on, `matvec` in int8 gains more over `matvec_fused` than the launch of `prepare` costs.
+const LARGE_MATRIX: usize = 32 << 20;
+
 /// A matrix on the device, and where its results go.
 #[derive(Clone, Copy)]
 struct Target<'a> {
@@ -130,7 +133,9 @@ impl Builder<'_> {
 
     /// One for each part, if the tuning asks for them, they can prepare `source`, and they work.
     fn fused_programs(&mut self, source: Source, parts: &[Part], folds: bool) -> Option<Vec<Arc<Program>>> {
-        let tile = self.fused.filter(|_| folds)?;
+        let coded_rows: usize = parts.iter().filter(|part| !part.kind.is_float()).map(|part| part.rows.len()).sum();
+        let is_large = self.device.tuning.variant.integer_dot && coded_rows * source.x.width >= LARGE_MATRIX;
+        let tile = self.fused.filter(|_| folds && !is_large)?;
         let programs = parts.iter().enumerate().map(|(index, part)| {
             self.program(recipes::fused_matvec(part.kind, index == 0 && source.addition.is_some(), tile))
         });
