@@ -5,6 +5,8 @@ export PUDU_TOOLS=${PUDU_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/pudu-tools}
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
 export ARM_TARGET=aarch64-unknown-linux-gnu ANDROID_TARGET=aarch64-linux-android
 export QEMU="qemu-aarch64 -L /usr/aarch64-linux-gnu"
+# Debian's is too old to get SME right.
+export SME_QEMU="$PUDU_TOOLS/qemu/bin/qemu-execve-aarch64 -L /usr/aarch64-linux-gnu"
 # Plain NEON; with dotprod; with i8mm too.
 export QEMU_CPUS="cortex-a53 cortex-a76 max"
 

@@ -336,9 +336,12 @@ mod tests {
     #[test]
     fn a_long_batch_of_long_rows_has_the_scalar_bits() {
         let mut rng = Rng::with_seed(0);
-        let (matrix, x) = (Matrix::random(Type::Q4_K, BAND, 2304, &mut rng), random(&mut rng, 53 * 2304, 1.0));
-        let results: Vec<_> = Isa::available().iter().map(|isa| multiply(isa.kernels(), &matrix, &x)).collect();
-        assert!(results.iter().all(|result| result.is_ok() && *result == results[0]));
+        for (kind, columns) in [(Type::Q4_K, 2304), (Type::Q6_K, 768), (Type::Q2_K, 768), (Type::Q4_0, 544)] {
+            let matrix = Matrix::random(kind, BAND, columns, &mut rng);
+            let x = random(&mut rng, 53 * columns, 1.0);
+            let results: Vec<_> = Isa::available().iter().map(|isa| multiply(isa.kernels(), &matrix, &x)).collect();
+            assert!(results.iter().all(|result| result.is_ok() && *result == results[0]), "{kind}");
+        }
     }
 
     #[test]

@@ -21,6 +21,8 @@ pub const KEY_TILE: usize = MAX_LANES;
 pub const MAX_QUERIES: usize = 48;
 /// Queries that share each load of keys and values.
 const TILE: usize = 6;
+/// Bytes by which f16 keys and values are fetched ahead. They are read in strides, which hardware follows badly.
+const AHEAD: usize = 16 << 10;
 
 /// One head's ring of positions. In Q8_0 each block of it is a [`CodedGroup`] for each 32 indices.
 #[derive(Clone, Copy)]
@@ -222,6 +224,10 @@ impl Block<'_> {
 trait Element {
     /// There must be `LANES` values behind the pointer.
     unsafe fn load<S: Floats>(s: S, from: *const Self) -> S::F;
+
+    /// A [`CodedGroup`] fetches ahead by itself.
+    #[inline(always)]
+    fn fetch<S: Floats>(_s: S, _at: *const Self) {}
 }
 
 impl Element for f16 {
@@ -229,6 +235,11 @@ impl Element for f16 {
     unsafe fn load<S: Floats>(s: S, from: *const f16) -> S::F {
         // SAFETY: the caller's promise.
         unsafe { s.load_f16(from.cast()) }
+    }
+
+    #[inline(always)]
+    fn fetch<S: Floats>(s: S, at: *const f16) {
+        s.prefetch(at.cast(), AHEAD);
     }
 }
 
@@ -313,7 +324,12 @@ unsafe fn multiply<S: Floats, E: Element, const Q: usize, const R: usize>(
 ) -> [[S::F; R]; Q] {
     for k in 0..depth {
         // SAFETY: the caller's promise.
-        let b = array!(r in R => unsafe { E::load(s, b[r].add(k * stride)) });
+        let b = array!(r in R => unsafe {
+            if (r * S::LANES).is_multiple_of(KEY_TILE) {
+                E::fetch(s, b[r].add(k * stride));
+            }
+            E::load(s, b[r].add(k * stride))
+        });
         for q in 0..Q {
             // SAFETY: the caller's promise.
             let a = s.splat(unsafe { *a[q].add(k) });

@@ -48,22 +48,22 @@ pub fn pair_tokens(scaling: Scaling, tile: &mut [Quantised]) {
 
 /// Two tokens as `pair_tokens` left them.
 #[derive(Clone, Copy)]
-struct Pair([[int32x4_t; 3]; 2]);
+pub struct Pair([[int32x4_t; 3]; 2]);
 
 impl Pair {
     #[inline(always)]
-    fn load(tokens: &[Quantised]) -> Pair {
+    pub fn load(tokens: &[Quantised]) -> Pair {
         Pair(array!(t in 2 => array!(i in 3 => vectors(&tokens[t])[i])))
     }
 
     #[inline(always)]
-    fn codes(self, eighth: usize) -> int32x4_t {
+    pub fn codes(self, eighth: usize) -> int32x4_t {
         self.0[eighth / 2][eighth % 2]
     }
 
     /// Field `index` after the codes, of both tokens, twice.
     #[inline(always)]
-    fn field(self, index: usize) -> int32x4_t {
+    pub fn field(self, index: usize) -> int32x4_t {
         // SAFETY: NEON is part of the baseline.
         unsafe {
             let fields = vreinterpretq_s64_s32(self.0[index / 2][2]);
@@ -88,7 +88,7 @@ impl Pair {
 
     /// As `Quantised::total`.
     #[inline(always)]
-    fn totals(self, coding: Coding, span: usize) -> float32x4_t {
+    pub fn totals(self, coding: Coding, span: usize) -> float32x4_t {
         // SAFETY: NEON is part of the baseline.
         unsafe {
             if coding.spans == 1 {

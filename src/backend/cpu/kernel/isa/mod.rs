@@ -25,6 +25,8 @@ mod neon;
 #[cfg(target_arch = "aarch64")]
 mod one_token;
 mod scalar;
+#[cfg(target_arch = "aarch64")]
+mod sme;
 
 use std::fmt;
 use std::str::FromStr;
@@ -48,6 +50,10 @@ const KNOWN: &[(&str, Detect)] = &[
     ("dotprod", neon::detect::<{ neon::DOTPROD }>),
     #[cfg(target_arch = "aarch64")]
     ("i8mm", neon::detect::<{ neon::I8MM }>),
+    #[cfg(target_arch = "aarch64")]
+    ("sme", neon::detect_sme::<true>),
+    #[cfg(target_arch = "aarch64")]
+    ("i8mm+sme", neon::detect_sme::<false>),
 ];
 
 /// An instruction set that this CPU has.

@@ -9,6 +9,7 @@ use super::super::formats::{Coding, Format, Unpacked};
 use super::super::product::{self, DotTile, Job, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
+use super::sme::{self, Sme};
 use super::{dotprod, i8mm, one_token};
 
 pub const PLAIN: u8 = 0;
@@ -16,12 +17,17 @@ pub const DOTPROD: u8 = 1;
 pub const I8MM: u8 = 2;
 
 #[derive(Clone, Copy)]
-pub struct Neon<const LEVEL: u8>(());
+pub struct Neon<const LEVEL: u8>(Sme);
 
 pub fn detect<const LEVEL: u8>() -> Option<&'static dyn Kernels> {
     let found = (LEVEL < DOTPROD || is_aarch64_feature_detected!("dotprod"))
         && (LEVEL < I8MM || is_aarch64_feature_detected!("i8mm"));
-    found.then_some(&Neon::<LEVEL>(()))
+    found.then_some(&Neon::<LEVEL>(Sme::Never))
+}
+
+pub fn detect_sme<const ALWAYS: bool>() -> Option<&'static dyn Kernels> {
+    detect::<I8MM>()?;
+    sme::works().then_some(if ALWAYS { &Neon::<I8MM>(Sme::Always) } else { &Neon::<I8MM>(Sme::WhereFaster) })
 }
 
 impl<const LEVEL: u8> Floats for Neon<LEVEL> {
@@ -106,7 +112,11 @@ impl<const LEVEL: u8> Floats for Neon<LEVEL> {
     }
 
     fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
-        product::run(self, job, panel, out);
+        // SAFETY: only `detect_sme` makes a token that uses the unit.
+        let is_done = LEVEL == I8MM && unsafe { sme::multiply(Neon(self.0), self.0, job, panel, out) };
+        if !is_done {
+            product::run(self, job, panel, out);
+        }
     }
 
     #[inline(always)]

@@ -54,7 +54,7 @@ impl<'a> Job<'a> {
     /// # Safety
     /// `W` must be the job's format, and the rows and the block must lie in the band.
     #[inline(always)]
-    unsafe fn blocks<S: Integers, W: Format>(&self, s: S, row: usize, block: usize) -> InPlace<S> {
+    pub(super) unsafe fn blocks<S: Integers, W: Format>(&self, s: S, row: usize, block: usize) -> InPlace<S> {
         // SAFETY: the caller's promise.
         unsafe {
             let mut first = self.weights.as_ptr().add(row * self.stride() + block * W::KIND.block_bytes());
