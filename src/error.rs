@@ -73,6 +73,10 @@ pub enum Setting {
     Pooling,
     /// [`crate::Overflow::Truncate`]
     Truncate,
+    /// [`crate::Settings::projector`]
+    Projector,
+    /// [`crate::Settings::image_max_tokens`]
+    ImageMaxTokens,
 }
 
 impl ErrorKind {

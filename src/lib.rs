@@ -35,6 +35,7 @@ mod model;
 mod quant;
 pub mod system;
 pub mod text;
+pub mod vision;
 
 pub use backend::CacheType;
 pub use backend::cpu::Isa;

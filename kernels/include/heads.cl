@@ -55,14 +55,16 @@
 // What one stretch of the cache leaves for attend_merge: a head's sums, its peak and its total.
 #define PART_OF(row, head, stretch) (parts + ((((row) - bound0) * heads + (head)) * stretches + (stretch)) * (HEAD + 2))
 
-// Value `i` of head `x` after its norm and rotation; 0 in the padding.
+// Value `i` of head `x` after its norm and rotation; 0 in the padding. `halves` is 0 for adjacent pairs, and else the
+// number of parts of the head that are each paired by halves.
 INLINE float prepared(global const float *x, int i, global const float *norm, float2 moments,
                       global const float *turns, int pairs, int halves) {
     if (i >= HEAD) return 0.0f;
     float own = norm ? normed(norm, HEAD, moments, i, x[i]) : x[i];
     if (i >= 2 * pairs) return own;
-    bool second = halves ? i >= pairs : i % 2;
-    int pair = halves ? i - second * pairs : i / 2, j = halves ? pair + !second * pairs : i ^ 1;
+    int reach = halves == 2 ? pairs / 2 : pairs, earlier = i >= 2 * reach ? reach : 0;
+    bool second = halves ? i - 2 * earlier >= reach : i % 2;
+    int pair = halves ? i - earlier - second * reach : i / 2, j = halves ? (second ? i - reach : i + reach) : i ^ 1;
     float other = norm ? normed(norm, HEAD, moments, j, x[j]) : x[j];
     return own * turns[2 * pair] + (second ? other : -other) * turns[2 * pair + 1];
 }

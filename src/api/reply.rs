@@ -138,7 +138,7 @@ impl Reply {
                 chunks.push(self.chunk(index, json!({"tool_calls": [call]}), None));
             }
             Event::Finished(Ok(completion)) => chunks.push(self.chunk(index, json!({}), Some(completion))),
-            Event::Prefill { .. } | Event::Text(_) | Event::Finished(Err(_)) => {}
+            Event::Encoding { .. } | Event::Prefill { .. } | Event::Text(_) | Event::Finished(Err(_)) => {}
         }
         chunks
     }

@@ -86,6 +86,7 @@ impl<'a, 'file> Block<'a, 'file> {
             scale: (head_size as f32).sqrt().recip(),
             window: None,
             tweaks: Tweaks::default(),
+            always_causal: false,
             output: self.weights.linear("attn_output", self.loader.width, heads * head_size)?,
         })
     }

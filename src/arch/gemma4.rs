@@ -44,6 +44,7 @@ fn load(loader: &Loader) -> Result<Model> {
             let owner = owner.with_context(|| format!("layer {} has no earlier cache to share", block.index))?;
             block.shared_attention(head_size, owner)?
         };
+        let attention = Attention { always_causal: window.is_none(), ..attention };
         let output_scale = block.weights.optional_floats("layer_output_scale.weight", 1)?;
         Ok(Layer {
             per_layer: input_size.map(|size| per_layer_block(block, size, width)).transpose()?,

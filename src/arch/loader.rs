@@ -93,7 +93,7 @@ impl<'a> Loader<'a> {
         Ok(Model {
             width: *width,
             trained_context: self.context,
-            embedding: Embedding { tokens, scale: 1.0, bias: None, positions: None, per_layer: None },
+            embedding: Embedding { tokens, scale: 1.0, bias: None, positions: None, per_layer: None, deepstack: 0 },
             layers,
             ropes,
             final_norm: weights.norm(self.family.output_norm, *width)?,

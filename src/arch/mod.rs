@@ -40,6 +40,7 @@ use crate::gguf::{Gguf, quoted};
 use crate::model::{Activation, Companion, Experts, Model, Pairing};
 use crate::{ErrorKind, Setting};
 use block::Block;
+pub(crate) use keys::Keys;
 use loader::Loader;
 
 const FAMILIES: &[Family] = &[

@@ -30,7 +30,14 @@ pub fn load(loader: &Loader, target: &Model) -> Result<Companion> {
         model: Model {
             width,
             trained_context: target.trained_context,
-            embedding: Embedding { tokens: tokens.clone(), scale: 1.0, bias: None, positions: None, per_layer: None },
+            embedding: Embedding {
+                tokens: tokens.clone(),
+                scale: 1.0,
+                bias: None,
+                positions: None,
+                per_layer: None,
+                deepstack: 0,
+            },
             layers: vec![block.layer(Mixer::Attention(block.own_attention(loader.head_size, true)?))?],
             ropes: vec![super::qwen35::text_rope(loader)?],
             final_norm: own_norm.unwrap_or_else(|| target.final_norm.clone()),

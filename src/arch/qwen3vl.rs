@@ -10,5 +10,7 @@ pub const FAMILY: Family = Family { name: "qwen3vl", load, ..qwen3::FAMILY };
 fn load(loader: &Loader) -> Result<Model> {
     let sections = loader.keys.required("rope.dimension_sections", |keys, key| keys.sizes(key, 3))?;
     let rope = Rope { sections: [sections[0], sections[1], sections[2]], ..rope::full(loader)? };
-    loader.model(vec![rope], |block| block.layer(Mixer::Attention(block.attention()?)))
+    let mut model = loader.model(vec![rope], |block| block.layer(Mixer::Attention(block.attention()?)))?;
+    model.embedding.deepstack = loader.keys.size("n_deepstack_layers")?.unwrap_or(0);
+    Ok(model)
 }

@@ -73,6 +73,7 @@ fn unscaled(loader: &Loader, base: f32, rotated: Option<usize>, head_size: usize
         frequencies: (0..pairs).map(|pair| f64::from(base).powf(-(pair as f64) / pairs as f64)).collect(),
         long: None,
         sections: [0; 3],
+        axial: None,
         magnitude: loader.keys.factor("rope.scaling.attn_factor")?.unwrap_or(1.0),
     })
 }

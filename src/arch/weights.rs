@@ -98,7 +98,8 @@ impl<'a> Weights<'a> {
     pub fn linear(&self, stem: &str, rows: usize, columns: usize) -> Result<Linear> {
         let weight = self.matrix(stem, rows, columns)?;
         let biased = ["attn_q", "attn_k", "attn_v", "attn_qkv"].contains(&stem) || self.family.biased.contains(&stem);
-        Ok(Linear { weight, bias: if biased { self.optional_floats(&format!("{stem}.bias"), rows)? } else { None } })
+        let bias = if biased { self.optional_floats(&format!("{stem}.bias"), rows)? } else { None };
+        Ok(Linear { bias, ..weight.into() })
     }
 
     /// Takes a tensor of `count` projections apart into views.

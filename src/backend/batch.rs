@@ -14,7 +14,7 @@ pub struct Batch<'a> {
     pub rows: &'a [Row],
     /// The model's width for each row: the stage's input, and its output unless it has the head.
     pub hidden: &'a mut [f32],
-    /// `Model::per_layer_width` for each row, filled by the stage that embeds.
+    /// `Model::per_layer_width` for each row, filled by the stage that embeds unless they are a deepstack's.
     pub per_layer: &'a mut [f32],
     /// How many of the last rows need an output. Past `Model::last_stateful_layer`, only they count.
     /// They may begin inside a segment, unless it is two-way.
@@ -53,6 +53,11 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// All of a batch of so many rows, which see each other both ways.
+    pub fn whole(rows: usize) -> Segment {
+        Segment { slot: 0, rows: 0..rows, position: 0, two_way: true }
+    }
+
     /// The position after the last row.
     pub fn end(&self) -> usize {
         self.position + self.rows.len()

@@ -66,6 +66,9 @@ pub trait Stage: Send {
     /// Allocates nothing when decoding, unless a slot has to grow, and waits for a device once.
     fn forward(&mut self, batch: &mut Batch) -> Result<()>;
 
+    /// Takes one two-way sequence through one layer of a transient stage, with `hidden` as input and output.
+    fn encode_layer(&mut self, layer: usize, rows: &[Row], hidden: &mut [f32]) -> Result<()>;
+
     /// After a pass that needed only the best logits, makes those exact in one of its output rows, which may be
     /// cut short. A stage that gave all of them exactly has nothing to do.
     fn sharpen(&mut self, _row: usize, _best: Best, _logits: &mut [f32]) {}

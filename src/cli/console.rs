@@ -95,6 +95,8 @@ pub fn explain(error: &pudu::Error) -> String {
         Setting::Embedder => Some("`pudu embed`"),
         Setting::Pooling => Some("--pooling"),
         Setting::Truncate => Some("--truncate"),
+        Setting::Projector => Some("--mmproj"),
+        Setting::ImageMaxTokens => Some("--image-max-tokens"),
         _ => None,
     };
     let flags: Vec<_> = error.settings().iter().filter_map(flag).collect();

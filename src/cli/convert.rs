@@ -15,6 +15,9 @@ pub struct Args {
     /// The type of the weights: f32, f16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
     #[arg(long = "type", alias = "outtype", value_name = "TYPE", value_parser = kind)]
     kind: FileType,
+    /// Write the projector, which lets the model read images, in place of the model
+    #[arg(long)]
+    mmproj: bool,
     /// The GGUF file to write
     #[arg(short, long, alias = "outfile", value_name = "FILE")]
     output: PathBuf,
@@ -25,7 +28,11 @@ fn kind(name: &str) -> Result<FileType> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    import::convert(&args.source, args.kind, &args.output, &mut Bar::default())?;
+    let convert = if args.mmproj { import::convert_projector } else { import::convert };
+    convert(&args.source, args.kind, &args.output, &mut Bar::default())?;
     note!("wrote {}", args.output.display());
+    if !args.mmproj && import::has_projector(args.source.as_ref()) {
+        note!("note: to have it read images, convert it again with --mmproj, to a file named mmproj-... beside this");
+    }
     Ok(())
 }

@@ -1,11 +1,11 @@
-//! Reads the user's text files.
+//! Reads the user's files.
 
 use std::fs::File;
 use std::io::{self, BufReader, IsTerminal, Read, Take};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use pudu::text::{Lines, decode_file};
+use pudu::text::{Lines, Part, decode_file};
 
 use super::console::Exit;
 
@@ -46,6 +46,14 @@ pub fn lines(path: &Path) -> Result<impl Iterator<Item = Result<Line>> + Send + 
         Ok(Ok(text)) if text.trim().is_empty() => None,
         line => Some(line.map(|text| (number, text.with_context(|| name.clone())))),
     }))
+}
+
+/// An image file, once it is seen to be one that can be read.
+pub fn image(path: &Path) -> Result<Part> {
+    let mut bytes = Vec::new();
+    open(Some(path))?.read_to_end(&mut bytes).with_context(|| name(Some(path)))?;
+    pudu::vision::check(&bytes).with_context(|| name(Some(path)))?;
+    Ok(Part::Image(bytes))
 }
 
 /// The text exactly as it is. `-` is stdin too.

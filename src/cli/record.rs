@@ -17,6 +17,7 @@ pub struct Record<'a> {
     stop_reason: StopReason,
     prompt_tokens: usize,
     cached_tokens: usize,
+    encoded_images: usize,
     generated_tokens: usize,
     drafted_tokens: usize,
     accepted_tokens: usize,
@@ -30,6 +31,7 @@ pub struct Record<'a> {
 #[derive(Serialize)]
 struct Timings {
     load_ms: f64,
+    image_ms: f64,
     prefill_ms: f64,
     decode_ms: f64,
     prefill_tps: f64,
@@ -38,7 +40,8 @@ struct Timings {
 
 impl<'a> Record<'a> {
     pub fn new(request: &Request, completion: &'a Completion, placement: Placement, load_ms: f64) -> Record<'a> {
-        let Completion { prompt_tokens, cached_tokens, generated_tokens, prompt_time, decode_time, .. } = *completion;
+        let Completion { prompt_tokens, cached_tokens, generated_tokens, image_time, decode_time, .. } = *completion;
+        let prompt_time = completion.prompt_time.saturating_sub(image_time);
         let rate = |tokens: usize, time: Duration| rounded(tokens as f64 / time.as_secs_f64().max(1e-9));
         // The prompt's pass gives the first token, and an end token takes a pass too.
         let chosen =
@@ -51,12 +54,14 @@ impl<'a> Record<'a> {
             stop_reason: completion.stop_reason,
             prompt_tokens,
             cached_tokens,
+            encoded_images: completion.encoded_images,
             generated_tokens,
             drafted_tokens: completion.drafted_tokens,
             accepted_tokens: completion.accepted_tokens,
             seed: completion.seed,
             timings: Timings {
                 load_ms: rounded(load_ms),
+                image_ms: rounded(image_time.as_secs_f64() * 1e3),
                 prefill_ms: rounded(prompt_time.as_secs_f64() * 1e3),
                 decode_ms: rounded(decode_time.as_secs_f64() * 1e3),
                 prefill_tps: rate(prompt_tokens - cached_tokens, prompt_time),
@@ -74,8 +79,12 @@ pub fn rounded(value: f64) -> f64 {
 
 impl fmt::Display for Record<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Timings { load_ms, prefill_ms, prefill_tps, decode_tps, .. } = self.timings;
-        write!(f, "timings: load {load_ms:.0} ms; prompt {} tokens", self.prompt_tokens)?;
+        let Timings { load_ms, image_ms, prefill_ms, prefill_tps, decode_tps, .. } = self.timings;
+        write!(f, "timings: load {load_ms:.0} ms; ")?;
+        if self.encoded_images > 0 {
+            write!(f, "images {image_ms:.0} ms; ")?;
+        }
+        write!(f, "prompt {} tokens", self.prompt_tokens)?;
         if self.cached_tokens > 0 {
             write!(f, " ({} cached)", self.cached_tokens)?;
         }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use pudu::import::Progress;
-use pudu::text::{Message, Role};
+use pudu::text::{Message, Part, Role};
 use pudu::{Completion, Event, Generation, Prompt, Request, Session, StopReason, Tool, ToolChoice};
 
 use super::console::{self, Bar, Exit};
@@ -25,6 +25,9 @@ pub struct Args {
     /// A file with the prompt, or with the document that -p asks about; - is stdin
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
+    /// A JPEG, PNG or WebP file that the prompt asks about; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompts", "no_conversation"])]
+    image: Vec<PathBuf>,
     /// Answer each line of a JSON Lines file with a line of JSON
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file"])]
     prompts: Option<PathBuf>,
@@ -83,10 +86,12 @@ pub fn run(args: Args) -> Result<()> {
         return prompts::run(Runner::new(&args, false)?, feed);
     }
     let given = args.given_prompt()?;
+    let images: Vec<_> = args.image.iter().map(|path| input::image(path)).collect::<Result<_>>()?;
     let at_terminal = std::io::stdin().is_terminal();
     let could_chat = at_terminal && std::io::stdout().is_terminal() && !args.wants_json() && !args.no_conversation;
     // With a prompt and no terminal, nobody may be there to go on.
     if args.interactive && (at_terminal || given.is_none()) || given.is_none() && could_chat {
+        ensure!(images.is_empty(), Exit::Usage("--image needs a question: give -p TEXT, without -i"));
         return chat::start(&args.load, &args.answer, given);
     }
     let text = given.map_or_else(|| input::prompt(None), Ok)?;
@@ -97,7 +102,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.prompt.is_some() && args.file.is_none() && process::has_waiting_input() {
         note!("note: the text on stdin is not read; add `-f -` to put it before the prompt");
     }
-    let request = runner.request(runner.prompt(text)?);
+    let request = runner.request(runner.prompt_about(images, text)?);
     let generation = runner.session.prepare_growing(&request)?.context("another answer is pending")?;
     console::announce(&runner.session.placement(), runner.session.notes());
 
@@ -133,6 +138,15 @@ impl<'a> Runner<'a> {
         Ok(self.chat(vec![Message::user(text)]))
     }
 
+    /// The images go before the text, as in the makers' examples.
+    fn prompt_about(&self, mut parts: Vec<Part>, text: String) -> Result<Prompt> {
+        if parts.is_empty() {
+            return self.prompt(text);
+        }
+        parts.push(Part::Text(text));
+        Ok(self.chat(vec![Message::new(Role::User, parts)]))
+    }
+
     /// The command line's system prompt goes before messages that have none.
     pub fn chat(&self, messages: Vec<Message>) -> Prompt {
         let system = self.recipe.system.clone().filter(|_| messages.iter().all(|message| message.role != Role::System));
@@ -158,7 +172,7 @@ pub fn answer(session: &mut Session, request: &Request, generation: Generation, 
     let mut bar = PromptBar::new(session);
     let mut written = None;
     let on_event = |event: Event| match event {
-        Event::Prefill { done, total } => bar.show(done, total),
+        Event::Encoding { .. } | Event::Prefill { .. } => bar.follow(&event),
         event => {
             if let Some(text) = echo.text(&event).filter(|_| !matches!(written, Some(Err(_)))) {
                 written = Some(console::write(&text).inspect_err(|_| request.cancel.cancel()));
@@ -175,7 +189,7 @@ pub fn answer(session: &mut Session, request: &Request, generation: Generation, 
     Ok(completion)
 }
 
-/// Shows the progress of a prompt that is long enough to wait for.
+/// Shows the progress of a prompt's images, and of a prompt that is long enough to wait for.
 pub struct PromptBar {
     bar: Bar,
     shortest: usize,
@@ -184,6 +198,15 @@ pub struct PromptBar {
 impl PromptBar {
     pub fn new(session: &Session) -> PromptBar {
         PromptBar { bar: Bar::default(), shortest: session.placement().batch.max(256) + 1 }
+    }
+
+    pub fn follow(&mut self, event: &Event) {
+        match *event {
+            Event::Encoding { done, total } if done < total => self.bar.show("images", "layers", done, total),
+            Event::Encoding { .. } => self.end(),
+            Event::Prefill { done, total } => self.show(done, total),
+            _ => {}
+        }
     }
 
     pub fn show(&mut self, done: usize, total: usize) {

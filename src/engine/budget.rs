@@ -146,7 +146,12 @@ impl Engine {
 
     /// What they may still take.
     pub(crate) fn spare_memory(&self) -> u64 {
-        self.layout.room.saturating_sub(self.held_memory())
+        self.layout.room.saturating_sub(self.held_memory() + self.guest_memory)
+    }
+
+    /// Counts memory against the slots' room, in place of the last such amount.
+    pub(crate) fn set_guest_memory(&mut self, bytes: u64) {
+        self.guest_memory = bytes;
     }
 
     /// What `slot` will take on the way to holding `tokens`.

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::budget::mib;
-use super::{DecodeOn, Layout, Phase, Placement, Settings, Stages};
+use super::layout::Offload;
+use super::{DecodeOn, Engine, Layout, Phase, Placement, Settings, Stages};
+use crate::backend::cpu::Products;
 use crate::backend::opencl::Device;
 use crate::backend::{Batch, Output, Row, Segment, qnn};
 use crate::error::Classify;
-use crate::model::{Mixer, Model};
+use crate::model::{Linear, Mixer, Model};
 use crate::{ErrorKind, Setting, system};
 
 /// The scratch grows by so many rows at a time.
@@ -46,6 +48,32 @@ impl Encoder {
         let mut stages = prepare(&model, &layout, progress)?;
         layout.notes.append(&mut stages.notes);
         Ok(Encoder { model, layout, two_way, stages: Some(stages), normed: Vec::new() })
+    }
+
+    /// One for two-way sequences of up to `rows`, with the threads of `engine`, and wholly on its GPU if it has one.
+    /// The caller needs `more` bytes beside it.
+    pub fn beside(engine: &Engine, model: Arc<Model>, rows: usize, more: u64) -> Result<Encoder> {
+        check_alike(&model)?;
+        let mut layout = layout_beside(engine, rows);
+        check_memory(&layout, layout.memory(&model) + more)?;
+        let mut stages = Stages::new(&model, &layout, &mut |_| {})?;
+        layout.notes.append(&mut stages.notes);
+        Ok(Encoder { model, layout, two_way: true, stages: Some(stages), normed: Vec::new() })
+    }
+
+    pub fn memory_beside(engine: &Engine, model: &Model, rows: usize) -> u64 {
+        layout_beside(engine, rows).memory(model)
+    }
+
+    /// Multiplies these matrices on its CPU threads.
+    pub fn products<'a>(&self, linears: impl Iterator<Item = &'a Linear>) -> Result<Products> {
+        Products::new(linears, self.layout.isa, self.layout.threads.prefill)
+    }
+
+    /// Takes one sequence of ready embeddings through one layer.
+    pub fn run_layer(&mut self, layer: usize, rows: &[Row], hidden: &mut [f32]) -> Result<()> {
+        let stages = self.stages.as_mut().context("the encoder has been released")?;
+        stages.of(Phase::Prompt).stage_of(layer).encode_layer(layer, rows, hidden)
     }
 
     pub fn placement(&self) -> Placement {
@@ -111,7 +139,28 @@ impl Encoder {
 }
 
 fn prepare(model: &Arc<Model>, layout: &Layout, progress: &mut dyn FnMut(f32)) -> Result<Stages> {
-    let needed = layout.memory(model);
+    check_memory(layout, layout.memory(model))?;
+    Stages::new(model, layout, progress)
+}
+
+fn layout_beside(engine: &Engine, rows: usize) -> Layout {
+    let host = engine.layout.clone();
+    Layout {
+        context: rows,
+        batch: rows,
+        sequences: 1,
+        cache: Default::default(),
+        gpu: host.gpu.clone().map(|gpu| Offload { cut: 0, decode_on: DecodeOn::Gpu, ..gpu }),
+        cpu_expert_layers: 0,
+        qnn: None,
+        prunes_head: false,
+        transient: true,
+        notes: Vec::new(),
+        ..host
+    }
+}
+
+fn check_memory(layout: &Layout, needed: u64) -> Result<()> {
     let available = system::available_memory().unwrap_or(u64::MAX);
     ensure!(needed <= available, {
         let rows = layout.batch;
@@ -119,7 +168,7 @@ fn prepare(model: &Arc<Model>, layout: &Layout, progress: &mut dyn FnMut(f32)) -
             format!("a pass of {rows} rows needs {} MiB, and {} MiB are available", mib(needed), mib(available));
         ErrorKind::OutOfMemory.error(fault).see(layout.gpu.as_ref().map(|_| Setting::GpuLayers).as_slice())
     });
-    Stages::new(model, layout, progress)
+    Ok(())
 }
 
 /// One cache has to serve every layer.

@@ -1,7 +1,7 @@
 //! What a model reads: tokens, and blocks of ready embeddings between them.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use sha2::{Digest, Sha256};
 
@@ -14,7 +14,9 @@ pub const EMBEDDED: u32 = u32::MAX;
 /// Rows that a model takes in place of its tokens' embeddings, such as an image's.
 #[derive(Debug)]
 pub struct Embedded {
-    values: Vec<f32>,
+    /// A row may go on past `width`, with what [`crate::model::Embedding::deepstack`] takes.
+    values: OnceLock<Arc<[f32]>>,
+    rows: usize,
     width: usize,
     arrangement: Arrangement,
     digest: [u8; 32],
@@ -38,16 +40,38 @@ impl Embedded {
         }
         let digest = Sha256::new_with_prefix(format!("{width} {arrangement:?}"));
         let digest = digest.chain_update(bytemuck::cast_slice(&values)).finalize().into();
-        Ok(Embedded { values, width, arrangement, digest })
+        let block = Embedded::promised(digest, values.len() / width, width, arrangement);
+        block.fill(values);
+        Ok(block)
     }
 
-    fn rows(&self) -> usize {
-        self.values.len() / self.width
+    /// One that is known by the `digest` of what it will be made from. It can be compared at once, and needs its
+    /// values only to be evaluated.
+    pub(crate) fn promised(digest: [u8; 32], rows: usize, width: usize, arrangement: Arrangement) -> Embedded {
+        Embedded { values: OnceLock::new(), rows, width, arrangement, digest }
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.values.get().is_some()
+    }
+
+    pub(crate) fn fill(&self, values: Vec<f32>) {
+        self.values.get_or_init(|| values.into());
+    }
+
+    /// Shares the values of `other` if it is the same block, and says whether it is.
+    pub(crate) fn fill_from(&self, other: &Embedded) -> bool {
+        let values = other.values.get().filter(|_| self.digest == other.digest);
+        values.map(|values| self.values.get_or_init(|| values.clone())).is_some()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.values.get().map_or(0, |values| size_of_val(&**values))
     }
 
     /// The rotary positions that it takes up.
     fn extent(&self) -> usize {
-        self.arrangement.columns.map_or(self.rows(), |columns| columns.max(self.rows() / columns))
+        self.arrangement.columns.map_or(self.rows, |columns| columns.max(self.rows / columns))
     }
 }
 
@@ -108,7 +132,7 @@ impl Inputs {
     /// Appends a block.
     pub fn push_embedded(&mut self, block: Arc<Embedded>) {
         let start = self.len();
-        self.ids.resize(start + block.rows(), EMBEDDED);
+        self.ids.resize(start + block.rows, EMBEDDED);
         self.blocks.push(Placed { positions: start..self.len(), block });
     }
 
@@ -133,6 +157,15 @@ impl Inputs {
         self.two_way_blocks().find(|block| block.contains(&position)).map_or(position, |block| block.start)
     }
 
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
+        self.blocks.iter().map(|placed| placed.positions.clone())
+    }
+
+    /// All that blocks are compared by: the positions, whether it is two-way, and the digest.
+    pub(super) fn identities(&self) -> impl Iterator<Item = (Range<usize>, bool, [u8; 32])> {
+        self.blocks().zip(&self.blocks).map(|(at, Placed { block, .. })| (at, block.arrangement.two_way, block.digest))
+    }
+
     pub(crate) fn two_way_blocks(&self) -> impl Iterator<Item = Range<usize>> {
         self.blocks.iter().filter(|placed| placed.block.arrangement.two_way).map(|placed| placed.positions.clone())
     }
@@ -152,8 +185,8 @@ impl Inputs {
     /// Refuses rows from `first` on that a model of this vocabulary and width cannot read.
     pub(super) fn check(&self, first: usize, vocab: usize, width: usize) -> Result<(), Error> {
         for position in first..self.len() {
-            let fault = match (self.ids[position] as usize, self.embedding(position)) {
-                (_, Some(row)) if row.len() != width => format!("an embedding has {} values, not {width}", row.len()),
+            let fault = match (self.ids[position] as usize, self.block_at(position).map(|placed| placed.block.width)) {
+                (_, Some(own)) if own != width => format!("an embedding has {own} values, not {width}"),
                 (id, None) if id >= vocab => format!("token {id} is not in the vocabulary of {vocab}"),
                 _ => continue,
             };
@@ -162,9 +195,19 @@ impl Inputs {
         Ok(())
     }
 
+    fn block_at(&self, position: usize) -> Option<&Placed> {
+        self.blocks.iter().find(|placed| placed.positions.contains(&position))
+    }
+
+    /// Whether the blocks that reach past `first` have their values.
+    pub(super) fn is_ready_from(&self, first: usize) -> bool {
+        self.blocks.iter().all(|placed| placed.positions.end <= first || placed.block.is_ready())
+    }
+
     pub(super) fn embedding(&self, position: usize) -> Option<&[f32]> {
-        let Placed { positions, block } = self.blocks.iter().find(|placed| placed.positions.contains(&position))?;
-        block.values.chunks(block.width).nth(position - positions.start)
+        let Placed { positions, block } = self.block_at(position)?;
+        let values = block.values.get()?;
+        values.chunks(values.len() / block.rows).nth(position - positions.start)
     }
 
     pub(super) fn row(&self, position: usize) -> Row {

@@ -68,6 +68,8 @@ pub struct Engine {
     stages: Option<Stages>,
     sequences: Vec<Sequence>,
     tables: Tables,
+    /// Bytes of the slots' room that images take: an encoder at work, and its results.
+    guest_memory: u64,
 }
 
 /// What a prompt must keep to.
@@ -137,6 +139,7 @@ impl Engine {
             stages: Some(stages),
             sequences: (0..layout.sequences).map(|_| Sequence::default()).collect(),
             tables: Tables::new(&model, &layout),
+            guest_memory: 0,
             model,
             layout,
         })

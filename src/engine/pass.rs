@@ -95,7 +95,9 @@ impl Tables {
 
     /// Orders the rows so that those with an output come last: the stages can then drop the others without
     /// gathering.
-    fn arrange<'a>(&mut self, inputs_of: impl Fn(usize) -> &'a Inputs, width: usize) {
+    fn arrange<'a>(&mut self, inputs_of: impl Fn(usize) -> &'a Inputs, model: &Model) {
+        let width = model.width;
+        let deep_width = model.embedding.deepstack * width;
         self.segments.clear();
         self.rows.clear();
         let silent = self.bookings.iter().map(|booking| (booking.slot, booking.silent.clone()));
@@ -105,8 +107,14 @@ impl Tables {
             for position in positions {
                 let row = self.rows.len();
                 self.rows.push(inputs.row(position));
-                if let Some(embedding) = inputs.embedding(position) {
-                    self.hidden[row * width..][..width].copy_from_slice(embedding);
+                let embedding = inputs.embedding(position).map(|embedding| embedding.split_at(width));
+                if let Some((first, _)) = embedding {
+                    self.hidden[row * width..][..width].copy_from_slice(first);
+                }
+                let deep = &mut self.per_layer[row * deep_width..][..deep_width];
+                match embedding.filter(|(_, rest)| rest.len() == deep_width) {
+                    Some((_, rest)) => deep.copy_from_slice(rest),
+                    None => deep.fill(0.0),
                 }
                 let block = inputs.two_way_blocks().find(|block| block.contains(&position));
                 let two_way = block.is_some();
@@ -150,6 +158,7 @@ impl Engine {
         let sequence = &mut self.sequences[slot];
         sequence.inputs.reserve(bounds.context);
         sequence.advance(inputs, end, &self.shapes, bounds.batch);
+        ensure!(sequence.inputs.is_ready_from(start), "slot {slot} is to read an image that has not been encoded");
         Ok(sequence.inputs.check(start, bounds.vocab, bounds.width)?)
     }
 
@@ -163,7 +172,7 @@ impl Engine {
         ensure!((1..=layout.batch).contains(&rows), "a pass of {rows} rows does not fit the batch of {}", layout.batch);
         let headless = outputs > 0 && want != Want::Hidden && model.head.is_none();
         ensure!(!headless, ErrorKind::InvalidRequest.error("the model has no head, and gives only hidden states"));
-        tables.arrange(|slot| &sequences[slot].inputs, model.width);
+        tables.arrange(|slot| &sequences[slot].inputs, model);
 
         let floats = match want {
             Want::Logits | Want::Best => outputs * model.vocab(),

@@ -10,7 +10,7 @@ use bytemuck::{Pod, cast_slice};
 use sha2::{Digest, Sha256};
 
 use super::sequence::{CHECKPOINTS, Checkpoint};
-use super::{Engine, Inputs};
+use super::{Arrangement, Bounds, EMBEDDED, Embedded, Engine, Inputs};
 use crate::backend::StateShape;
 use crate::gguf::Gguf;
 use crate::mapping::Bytes;
@@ -40,7 +40,7 @@ impl Engine {
         let bytes = Bytes::map(&File::open(path)?)?;
         let spare = self.spare_memory().saturating_sub(self.growth(slot, self.layout.context));
         let affordable = spare.checked_div(self.checkpoint_bytes()).map_or(CHECKPOINTS, |count| count.max(1) as usize);
-        let saved = parse(&bytes, &self.binding(gguf), &self.shapes, self.layout.batch, affordable)?;
+        let saved = parse(&bytes, &self.binding(gguf), &self.shapes, self.bounds(), affordable)?;
         self.bounds().admit(&saved.inputs)?;
         for (layer, state) in saved.whole {
             self.import(slot, layer, 0..saved.inputs.len(), state)?;
@@ -56,8 +56,8 @@ impl Engine {
     pub fn save_cache(&mut self, slot: usize, path: &Path, gguf: &Gguf) -> Result<()> {
         let checkpoints = self.sequences[slot].checkpoints.clone();
         let end = checkpoints.last().context("there was no memory for a copy of the state")?.position;
-        let ids = self.inputs(slot).ids()[..end].to_vec();
-        ensure!(!ids.contains(&super::EMBEDDED), "it can only hold tokens");
+        let mut inputs = self.inputs(slot).clone();
+        inputs.truncate(end);
         check_ours(path)?;
         system::write_atomically(path, true, |out| {
             let mut out = Summed { out, sum: crc32fast::Hasher::new() };
@@ -65,7 +65,11 @@ impl Engine {
             out.put(&[VERSION])?;
             out.put(&self.binding(gguf))?;
             out.put(&[end as u32, checkpoints.len() as u32])?;
-            out.put(&ids)?;
+            out.put(inputs.ids())?;
+            for (positions, two_way, digest) in inputs.identities() {
+                out.put(&[positions.len() as u32, two_way.into()])?;
+                out.put(&digest)?;
+            }
             for checkpoint in &checkpoints {
                 out.put(&[checkpoint.earliest as u32, checkpoint.position as u32])?;
                 checkpoint.layers.iter().try_for_each(|(_, state)| out.put(state))?;
@@ -112,7 +116,7 @@ fn parse<'a>(
     bytes: &'a [u8],
     binding: &[u8; 32],
     shapes: &[StateShape],
-    batch: usize,
+    Bounds { batch, width, .. }: Bounds,
     most_checkpoints: usize,
 ) -> Result<Saved<'a>> {
     let (body, sum) = bytes.split_last_chunk().context(DAMAGED)?;
@@ -126,7 +130,7 @@ fn parse<'a>(
     let (end, count) = (rest.number()?, rest.number()?);
     ensure!(count <= CHECKPOINTS, DAMAGED);
     let ids: Vec<u32> = rest.take(end, 4)?.as_chunks().0.iter().map(|&raw| u32::from_le_bytes(raw)).collect();
-    let mut saved = Saved { inputs: ids.into(), checkpoints: Vec::new(), whole: Vec::new() };
+    let mut saved = Saved { inputs: rest.blocks(&ids, width)?, checkpoints: Vec::new(), whole: Vec::new() };
     let mut previous = 0;
     for later in (0..count).rev() {
         let (earliest, position) = (rest.number()?, rest.number()?);
@@ -160,6 +164,23 @@ impl<'a> Reader<'a> {
         Ok(taken)
     }
 
+    /// The inputs with these `ids`. Blocks are saved without their values, since the state has taken those in.
+    fn blocks(&mut self, ids: &[u32], width: usize) -> Result<Inputs> {
+        let mut inputs = Inputs::default();
+        while let Some(&id) = ids.get(inputs.len()) {
+            if id != EMBEDDED {
+                inputs.push(id);
+                continue;
+            }
+            let rows = self.number()?;
+            let arrangement = Arrangement { columns: None, two_way: self.number()? != 0 };
+            let covered = ids[inputs.len()..].get(..rows).unwrap_or_default();
+            ensure!(!covered.is_empty() && covered.iter().all(|&id| id == EMBEDDED), DAMAGED);
+            inputs.push_embedded(Arc::new(Embedded::promised(self.take(32, 1)?.try_into()?, rows, width, arrangement)));
+        }
+        Ok(inputs)
+    }
+
     fn number(&mut self) -> Result<usize> {
         Ok(u32::from_le_bytes(self.take(1, 4)?.try_into()?) as usize)
     }
@@ -178,7 +199,7 @@ pub fn fuzz(body: &[u8]) -> Result<()> {
     ];
     let mut file = [MAGIC, &VERSION.to_le_bytes(), &[0; 32], body].concat();
     file.extend(crc32fast::hash(&file).to_le_bytes());
-    parse(&file, &[0; 32], &shapes, 3, CHECKPOINTS).map(drop)
+    parse(&file, &[0; 32], &shapes, Bounds { context: 9, batch: 3, vocab: 9, width: 2 }, CHECKPOINTS).map(drop)
 }
 
 #[cfg(test)]

@@ -58,6 +58,11 @@ pub struct Settings {
     pub no_speculation: bool,
     /// For an [`crate::Embedder`], in place of the file's own pooling.
     pub pooling: Option<crate::Pooling>,
+    /// The file that lets the model read images. By default one that lies beside it.
+    pub projector: crate::vision::ProjectorSource,
+    /// The most tokens that an image becomes, which bounds its time and memory. By default
+    /// [`crate::vision::DEFAULT_MAX_TOKENS`]; 0 is as many as the model's maker gives it.
+    pub image_max_tokens: Option<usize>,
     /// Bytes of the available memory that another model is going to need.
     pub(crate) reserved_memory: u64,
     /// Read all of the head for every token, and keep no coarse copy of it in the cache folder. It changes only the speed.

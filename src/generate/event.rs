@@ -13,7 +13,15 @@ pub struct Ticket(pub(super) u64);
 /// What an answer is doing.
 #[derive(Debug)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "events are passed one at a time, and never stored")]
 pub enum Event<'a> {
+    /// Comes before the prompt's images are encoded, and after each step. Images that are known do not count.
+    Encoding {
+        /// Steps that have been taken, each a layer of the encoder on one tile.
+        done: usize,
+        /// Steps in all.
+        total: usize,
+    },
     /// Comes before each piece of the prompt, and once all of it is done. Reused tokens do not count.
     Prefill {
         /// Tokens that have been evaluated.
@@ -96,6 +104,8 @@ pub struct Completion {
     pub prompt_tokens: usize,
     /// Those of them that an earlier request or the prompt cache had evaluated.
     pub cached_tokens: usize,
+    /// The prompt's images that had to be encoded.
+    pub encoded_images: usize,
     /// Tokens in the answer, not counting an end token.
     pub generated_tokens: usize,
     /// Those of them that went into the thought and its markers.
@@ -108,7 +118,9 @@ pub struct Completion {
     pub seed: u64,
     /// The time until the prompt was evaluated.
     pub prompt_time: Duration,
-    /// The time from then on.
+    /// The part of that which went into encoding images.
+    pub image_time: Duration,
+    /// The time from the prompt's end on.
     pub decode_time: Duration,
     /// One for each generated token, if they were asked for.
     pub logprobs: Vec<TokenLogprobs>,

@@ -9,6 +9,7 @@ use anyhow::Result;
 use super::chooser::Chooser;
 use super::draft::{MOST_GUESSES, Network, Sources, Speculator};
 use super::logits::log_sum_exp;
+use super::pictures::Pictures;
 use super::reply::Transcript;
 use super::{Cancel, Completion, Event, Logprob, Request, StopReason, TokenLogprobs};
 use crate::backend::ranking::top;
@@ -22,6 +23,7 @@ const PLAIN_PASSES: usize = 2;
 pub struct Generation {
     /// The prompt and the answer, and during a pass the draft.
     pub(super) history: Inputs,
+    pub(super) pictures: Pictures,
     /// Where the conversation's next prompt is expected to part from this one.
     pub(super) parting: Option<usize>,
     pub(super) prompt_cache: Option<PathBuf>,
@@ -57,6 +59,7 @@ impl Generation {
             speculator: request.speculate.then(|| Speculator::new(prompt.ids())),
             transcript: Transcript::new(request, &chooser.reader, prompt.ids(), seed, most_tokens),
             history: prompt,
+            pictures: Pictures::default(),
             parting,
             prompt_cache: request.prompt_cache.clone(),
             cancel: request.cancel.clone(),

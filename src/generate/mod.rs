@@ -11,6 +11,7 @@ mod generation;
 mod growth;
 mod logits;
 mod perplexity;
+mod pictures;
 mod preparer;
 mod reply;
 mod request;

@@ -6,14 +6,16 @@ use anyhow::ensure;
 
 use super::chooser::Chooser;
 use super::constraint::{Compiler, Guide};
+use super::pictures::Pictures;
 use super::reply::Reader;
 use super::sampler::Sampler;
 use super::tools::{self, Offer};
 use super::{Cancel, Constraint, Generation, Prompt, Reasoning, Request, Sampling, ToolChoice};
-use crate::engine::{Bounds, Engine, Inputs, Settings, prompt_cache};
+use crate::engine::{Bounds, Engine, Inputs, Settings, Weights, prompt_cache};
 use crate::error::Classify;
-use crate::gguf::{Gguf, Watch};
+use crate::gguf::{Gguf, Source, Watch};
 use crate::text::{ChatOptions, ChatTemplate, Message, Sandbox, Tokenizer};
+use crate::vision::Finder;
 use crate::{Error, ErrorKind, Setting};
 
 /// The part of a session that never changes: its tokenizer, template and defaults. Clones share them.
@@ -23,6 +25,7 @@ pub struct Preparer {
     /// A faulty template fails only the requests that need it.
     template: Result<Option<Arc<ChatTemplate>>, Error>,
     sandbox: Option<Arc<dyn Sandbox>>,
+    finder: Arc<Finder>,
     /// Built for the first constraint.
     compiler: Arc<OnceLock<Result<Compiler, Error>>>,
     sampling: Sampling,
@@ -38,11 +41,13 @@ pub struct Preparer {
 
 impl Preparer {
     pub(super) fn new(
-        gguf: &Gguf,
+        source: &Source,
+        weights: &Weights,
         tokenizer: Tokenizer,
         engine: &Engine,
         settings: &Settings,
     ) -> anyhow::Result<Preparer> {
+        let gguf = &weights.gguf;
         let bounds = engine.bounds();
         let tokens = tokenizer.len();
         ensure!(tokens <= bounds.vocab, "the tokenizer has {tokens} tokens, and the model only {}", bounds.vocab);
@@ -50,6 +55,7 @@ impl Preparer {
         let template = ChatTemplate::new(gguf, &tokenizer, None, settings.template_sandbox.clone());
         Ok(Preparer {
             template: template.map(|template| template.map(Arc::new)).kind(ErrorKind::Template),
+            finder: Arc::new(Finder::new(source, weights, &tokenizer, settings)?),
             tokenizer: Arc::new(tokenizer),
             sandbox: settings.template_sandbox.clone(),
             compiler: Arc::default(),
@@ -102,6 +108,11 @@ impl Preparer {
         self.template.as_ref().map_err(Error::clone)?.as_deref().ok_or_else(missing)
     }
 
+    /// Finds the projector, as the first image would, or says why the model cannot read images.
+    pub fn check_projector(&self) -> Result<(), Error> {
+        self.finder.check(&self.tokenizer)
+    }
+
     /// A request with this model's defaults.
     pub fn request(&self, prompt: Prompt) -> Request {
         Request {
@@ -130,14 +141,15 @@ impl Preparer {
     /// The length of the request's prompt as the model would read it, whether or not it fits in the context.
     pub fn count_tokens(&self, request: &Request) -> Result<usize, Error> {
         self.offer(request)?;
-        self.encode(request).map(|prompt| prompt.len())
+        self.encode(request, &self.pictures(request)?).map(|prompt| prompt.len())
     }
 
     /// Does all that can fail before the model runs: the template, the tokenizer and the constraint.
     pub fn prepare(&self, request: &Request) -> Result<Generation, Error> {
         self.refuse_hopeless(&request.prompt)?;
         let offer = self.offer(request)?;
-        let prompt = self.encode(request)?;
+        let pictures = self.pictures(request)?;
+        let prompt = self.encode(request, &pictures)?;
         self.bounds.admit(&prompt)?;
         let invalid = |fault| Err(ErrorKind::InvalidRequest.error(fault));
         if prompt.boundary(prompt.len() - 1) < prompt.len() - 1 {
@@ -149,8 +161,11 @@ impl Preparer {
         request.prompt_cache.as_deref().map(prompt_cache::check_ours).transpose()?;
         let seed = request.sampling.seed.unwrap_or_else(|| fastrand::u32(..u32::MAX).into());
         let chooser = self.chooser(request, prompt.ids(), offer.as_ref(), seed).kind(ErrorKind::InvalidRequest)?;
-        let parting = self.next_turn(request).map(|next| prompt.shared_prefix(&next));
-        Ok(Generation::new(request, prompt, parting, seed, chooser, self.tokenizer.clone(), self.bounds))
+        let parting = self.next_turn(request, &pictures).map(|next| prompt.shared_prefix(&next));
+        let mut generation =
+            Generation::new(request, prompt, parting, seed, chooser, self.tokenizer.clone(), self.bounds);
+        generation.pictures = pictures.placed_in(&generation.history);
+        Ok(generation)
     }
 
     /// The source of the template that the prompt goes through.
@@ -162,26 +177,39 @@ impl Preparer {
         Offer::of(request, self.template_source(&request.prompt)?).kind(ErrorKind::InvalidRequest)
     }
 
-    fn encode(&self, request: &Request) -> Result<Inputs, Error> {
+    fn pictures(&self, request: &Request) -> Result<Pictures, Error> {
+        let Prompt::Chat(messages) = &request.prompt else { return Ok(Pictures::default()) };
+        self.watch.check()?;
+        Pictures::of(messages, &self.finder, &self.tokenizer)
+    }
+
+    fn encode(&self, request: &Request, pictures: &Pictures) -> Result<Inputs, Error> {
         self.watch.check()?;
         match &request.prompt {
-            Prompt::Chat(messages) => self.encode_chat(messages, request, request.continue_last),
+            Prompt::Chat(messages) => self.encode_chat(messages, pictures, request, request.continue_last),
             _ if request.continue_last => Err(ErrorKind::InvalidRequest.error("only a chat has a message to continue")),
             Prompt::Text(text) => Ok(self.tokenizer.encode(text, true).kind(ErrorKind::InvalidRequest)?.into()),
             Prompt::Inputs(inputs) => Ok(inputs.clone()),
         }
     }
 
-    fn encode_chat(&self, messages: &[Message], request: &Request, continue_last: bool) -> Result<Inputs, Error> {
+    fn encode_chat(
+        &self,
+        messages: &[Message],
+        pictures: &Pictures,
+        request: &Request,
+        continue_last: bool,
+    ) -> Result<Inputs, Error> {
         let template = self.template()?;
         let variables = request.template_variables.clone();
         let mut options = ChatOptions { think: request.thinks(), variables, continue_last, ..ChatOptions::default() };
         let messages = tools::for_template(template.source(), request, messages, &mut options);
-        let ids = template.encode(&self.tokenizer, &messages, &options).kind(ErrorKind::Template)?;
+        let ids = template.encode_with_images(&self.tokenizer, &messages, &options, &pictures.texts());
+        let ids = ids.kind(ErrorKind::Template)?;
         if ids.is_empty() {
             return Err(ErrorKind::Template.error("the chat template wrote nothing"));
         }
-        Ok(ids.into())
+        Ok(pictures.insert_into(ids))
     }
 
     /// Megabytes of text take seconds to tokenise, and their length alone can show that they will not fit.
@@ -202,10 +230,10 @@ impl Preparer {
     }
 
     /// A likely next prompt. A template may write this turn otherwise once it is in the past.
-    fn next_turn(&self, request: &Request) -> Option<Inputs> {
+    fn next_turn(&self, request: &Request, pictures: &Pictures) -> Option<Inputs> {
         let Prompt::Chat(messages) = &request.prompt else { return None };
         let later = || [&messages[..], &[Message::assistant("."), Message::user(".")]].concat();
-        (self.looks_ahead && !request.last_turn).then(|| self.encode_chat(&later(), request, false).ok())?
+        (self.looks_ahead && !request.last_turn).then(|| self.encode_chat(&later(), pictures, request, false).ok())?
     }
 
     fn chooser(&self, request: &Request, prompt: &[u32], offer: Option<&Offer>, seed: u64) -> anyhow::Result<Chooser> {

@@ -62,7 +62,7 @@ impl Session {
             (engine, joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let engine = engine?;
-        let preparer = tokenizer.and_then(|tokenizer| Preparer::new(&weights.gguf, tokenizer, &engine, settings));
+        let preparer = tokenizer.and_then(|tokenizer| Preparer::new(&source, &weights, tokenizer, &engine, settings));
         let preparer = preparer.with_context(|| source.name()).kind(ErrorKind::InvalidModel)?;
         let mut scheduler = Scheduler::new(engine.slots());
         scheduler.network = network;
@@ -164,6 +164,7 @@ impl Session {
     /// pending answers included, at the cost of making them anew.
     pub fn release(&mut self) {
         self.scheduler.suspend_all();
+        self.scheduler.eyes = Default::default();
         self.engine.release();
         if let Some(network) = &mut self.scheduler.network {
             network.release();

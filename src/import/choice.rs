@@ -45,6 +45,29 @@ pub fn parts(first: &str) -> Vec<String> {
     }
 }
 
+/// The projectors for the model of this `tag`, the best first: its own type if that is a float, and else the fastest.
+pub fn projectors(paths: &[String], tag: Option<&str>) -> Vec<String> {
+    const TYPES: [&str; 4] = ["Q8_0", "F16", "BF16", "F32"];
+    let own = TYPES.into_iter().filter(|kind| tag.is_some_and(|tag| tag.eq_ignore_ascii_case(kind)));
+    let model = gguf(paths, tag).map(|parts| parts[0].to_ascii_lowercase()).unwrap_or_default();
+    let mut found: Vec<_> = paths.iter().filter(|path| is_projector(path)).cloned().collect();
+    found.sort_by_cached_key(|path| {
+        // A repository may hold models of several sizes.
+        let lower = path.to_ascii_lowercase();
+        let is_common =
+            |word: &str| ["mmproj", "model"].contains(&word) || TYPES.iter().any(|kind| carries(word, kind));
+        let model_words: Vec<_> = model.split(['-', '.', '/']).collect();
+        let foreign =
+            lower.split(['-', '.', '/']).filter(|word| !is_common(word) && !model_words.contains(word)).count();
+        (foreign, own.clone().chain(TYPES).take_while(|kind| !carries(path, kind)).count(), path.len())
+    });
+    found
+}
+
+pub fn is_projector(path: &str) -> bool {
+    is_gguf(path) && path.to_ascii_lowercase().contains("mmproj")
+}
+
 pub fn is_gguf(path: &str) -> bool {
     path.to_ascii_lowercase().ends_with(".gguf")
 }
@@ -86,7 +109,7 @@ fn models(paths: &[String]) -> Vec<&str> {
     let is_model = |path: &&str| {
         let name = path.rsplit('/').next().unwrap_or(path).to_ascii_lowercase();
         let importance_data = name.contains("imatrix") && !PREFERENCE.iter().any(|tag| carries(path, tag));
-        let companion = path.to_ascii_lowercase().contains("mmproj") || is_drafter(path) || importance_data;
+        let companion = is_projector(path) || is_drafter(path) || importance_data;
         name.ends_with(".gguf") && !companion && split(path).is_none_or(|(_, part, count)| part == 1 && count > 0)
     };
     let mut models: Vec<_> = paths.iter().map(String::as_str).filter(is_model).collect();
@@ -173,6 +196,14 @@ mod tests {
     fn companions_are_not_models() {
         assert_eq!(choose("mmproj-Q4_0.gguf mtp-m-Q4_0.gguf model-Q8_0.gguf", None).unwrap(), "model-Q8_0.gguf");
         assert_eq!(choose("mmproj-F16.gguf", None), None);
+    }
+
+    #[test]
+    fn a_projector_is_that_of_the_chosen_model_in_the_fastest_type() {
+        let paths = "m-2B-Q4_0.gguf m-2B-f16.gguf m-8B-Q6_K.gguf mmproj-m-2B-f16.gguf mmproj-m-2B-Q8_0.gguf mmproj-m-8B-F32.gguf";
+        let paths: Vec<_> = paths.split(' ').map(String::from).collect();
+        let best = [None, Some("F16"), Some("Q6_K")].map(|tag| projectors(&paths, tag).remove(0));
+        assert_eq!(best, ["mmproj-m-2B-Q8_0.gguf", "mmproj-m-2B-f16.gguf", "mmproj-m-8B-F32.gguf"]);
     }
 
     #[test]

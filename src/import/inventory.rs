@@ -118,6 +118,9 @@ fn models(repository: &Repository) -> Vec<Cached> {
         for &kind in super::FileType::ALL {
             let name = format!("{}:{kind}", repository.name);
             found.extend(conversions.find(Some(kind)).map(|file| Cached::new(name, "converted", vec![file])));
+            let projector = Some(conversions.projector(kind)).filter(|file| file.is_file());
+            let name = format!("{}:mmproj-{kind}", repository.name);
+            found.extend(projector.map(|file| Cached::new(name, "converted projector", vec![file])));
         }
     }
     found

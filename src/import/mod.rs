@@ -5,11 +5,13 @@ mod choice;
 mod convert;
 mod hub;
 pub mod inventory;
+mod projector;
 mod store;
 #[cfg(test)]
 mod tests;
 
-pub use convert::FileType;
+pub use convert::{FileType, has_projector};
+pub use projector::resolve_projector;
 
 use std::path::{Component, Path, PathBuf};
 
@@ -45,11 +47,27 @@ pub fn resolve_file(spec: &str, file: &str, progress: &mut dyn Progress) -> Resu
 
 /// Converts the safetensors in a folder or a repository, or a GGUF file, to a GGUF of this type.
 pub fn convert(source: &str, kind: FileType, out: &Path, progress: &mut dyn Progress) -> Result<()> {
+    convert_part(source, Checkpoint::open, kind, out, progress)
+}
+
+/// As [`convert`], for the model's image encoder.
+pub fn convert_projector(source: &str, kind: FileType, out: &Path, progress: &mut dyn Progress) -> Result<()> {
+    ensure!(!choice::is_gguf(source), "a projector is made from a folder or a repository of safetensors");
+    convert_part(source, Checkpoint::projector, kind, out, progress)
+}
+
+fn convert_part(
+    source: &str,
+    open: fn(&Path, &str) -> Result<Checkpoint>,
+    kind: FileType,
+    out: &Path,
+    progress: &mut dyn Progress,
+) -> Result<()> {
     let path = Path::new(source);
     if path.is_dir() {
         let folder = path.canonicalize()?;
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
-        return Checkpoint::open(&folder, &name).with_context(|| source.to_owned())?.write(kind, out, progress);
+        return open(&folder, &name).with_context(|| source.to_owned())?.write(kind, out, progress);
     }
     let is_part = [".safetensors", ".json", ".bin"].iter().any(|end| source.ends_with(end)) && path.exists();
     ensure!(!is_part, "{source} is a file; give the folder that holds config.json and the safetensors");
@@ -65,7 +83,7 @@ pub fn convert(source: &str, kind: FileType, out: &Path, progress: &mut dyn Prog
     let pick = |snapshot: &mut Snapshot| fetch_checkpoint(snapshot, |_| 0);
     let folder = repository.cached(pick).map_or_else(|| gather(&repository, &hub, progress, pick), Ok);
     let folder = folder.with_context(|| format!("{source} is not a folder, so it was taken for a repository"))?;
-    Checkpoint::open(&folder, repository.model()).with_context(|| source.to_owned())?.write(kind, out, progress)
+    open(&folder, repository.model()).with_context(|| source.to_owned())?.write(kind, out, progress)
 }
 
 /// What a repository has to offer.
@@ -190,6 +208,10 @@ impl Conversions<'_> {
         })?;
         let kind = kind.unwrap_or(default);
         checkpoint.write(kind, &self.path(kind), progress)?;
+        // The safetensors are about to be dropped. A failure waits until an image comes, and text does not need it.
+        if convert::has_projector(source) {
+            self.make_projector(source, Some(kind), progress).ok();
+        }
         Ok(self.path(kind))
     }
 }

@@ -72,10 +72,22 @@ impl Matrix {
 pub struct Linear {
     pub weight: Matrix,
     pub bias: Option<Vec<f32>>,
+    pub clamps: Clamps,
+}
+
+/// The least and the most that a value of `x`, and of the result, may be.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Clamps {
+    pub input: Option<[f32; 2]>,
+    pub output: Option<[f32; 2]>,
+}
+
+impl Clamps {
+    pub const NONE: Clamps = Clamps { input: None, output: None };
 }
 
 impl From<Matrix> for Linear {
     fn from(weight: Matrix) -> Linear {
-        Linear { weight, bias: None }
+        Linear { weight, bias: None, clamps: Clamps::NONE }
     }
 }

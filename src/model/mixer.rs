@@ -29,6 +29,8 @@ pub struct Attention {
     pub scale: f32,
     /// A token sees this many positions, its own included.
     pub window: Option<usize>,
+    /// A token sees no later one, even in a two-way block.
+    pub always_causal: bool,
     pub tweaks: Tweaks,
     pub output: Linear,
 }
@@ -84,6 +86,17 @@ pub struct Rope {
     /// M-RoPE: pairs are dealt in turn to time, height and width, as many to each as this says. With zeros,
     /// all go by time.
     pub sections: [usize; 3],
+    /// For an image's patches, in place of `sections`.
+    pub axial: Option<Axial>,
+}
+
+/// How the pairs are shared between a patch's height and width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axial {
+    /// The first half of them turn by height.
+    Pairs,
+    /// The first half turn by width, and each half of the head is paired within itself.
+    HalfHeads,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,7 +110,18 @@ pub enum Pairing {
 impl Rope {
     /// Which of a row's three positions turns `pair`.
     pub fn axis(&self, pair: usize) -> usize {
-        if pair / 3 < self.sections[pair % 3] { pair % 3 } else { 0 }
+        let half = 2 * pair / self.frequencies.len();
+        match self.axial {
+            Some(Axial::Pairs) => 1 + half,
+            Some(Axial::HalfHeads) => 2 - half,
+            None if pair / 3 < self.sections[pair % 3] => pair % 3,
+            None => 0,
+        }
+    }
+
+    /// The equal parts of a head that are each paired within themselves.
+    pub fn parts(&self) -> usize {
+        if self.axial == Some(Axial::HalfHeads) { 2 } else { 1 }
     }
 
     pub fn frequencies_for(&self, context: usize) -> &[f64] {

@@ -9,8 +9,10 @@ mod validate;
 
 pub use companion::{Clusters, Companion};
 pub use experts::{Expert, Experts, Gating, Router, Scoring, SharedExpert};
-pub use matrix::{Linear, Matrix};
-pub use mixer::{Attention, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv, Temperature, Tweaks};
+pub use matrix::{Clamps, Linear, Matrix};
+pub use mixer::{
+    Attention, Axial, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv, Temperature, Tweaks,
+};
 pub use pooler::{Pooler, Pooling};
 pub use validate::{MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, MAX_SIZE};
 
@@ -40,6 +42,8 @@ pub struct Embedding {
     /// Learned positions. Their number bounds the context.
     pub positions: Option<Matrix>,
     pub per_layer: Option<PerLayerEmbedding>,
+    /// After each of so many first layers, a ready embedding adds a further row of its own to `x`.
+    pub deepstack: usize,
 }
 
 /// Gives each layer `l` an input of `size` values for each token:
@@ -133,6 +137,7 @@ impl Model {
     /// Per-layer input values for one token, all layers together.
     pub fn per_layer_width(&self) -> usize {
         self.embedding.per_layer.as_ref().map_or(0, |input| input.size * self.layers.len())
+            + self.embedding.deepstack * self.width
     }
 
     /// Of the layers that have any.

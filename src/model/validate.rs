@@ -42,6 +42,8 @@ impl Model {
         if let Some(positions) = &embedding.positions {
             matrix("the position table", positions, self.trained_context, self.width)?;
         }
+        let has_room = embedding.deepstack <= self.layers.len() && embedding.per_layer.is_none();
+        ensure!(embedding.deepstack == 0 || has_room, "{} layers cannot take an image's rows", embedding.deepstack);
         if let Some(input) = &embedding.per_layer {
             within("the per-layer size", input.size, MAX_SIZE)?;
             matrix("the per-layer table", &input.tokens, self.vocab(), self.per_layer_width())?;

@@ -14,7 +14,7 @@ mod tokenizer;
 mod vocabulary;
 mod wordpiece;
 
-pub(crate) use chat::ANSWER_TAGS;
+pub(crate) use chat::{ANSWER_TAGS, BLOCK, ImageText};
 pub use chat::{ChatOptions, ChatTemplate, Message, Part, RenderJob, RenderLimits, Rendered, Role, Sandbox, ToolCall};
 pub use markers::ends_answer;
 pub use plain::{Lines, decode_file, printable};

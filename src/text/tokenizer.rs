@@ -206,14 +206,20 @@ impl Tokenizer {
 
     /// As [`Tokenizer::encode`], but a marker that starts at one of the offsets in `typed` stays text.
     pub(super) fn encode_guarded(&self, text: &str, typed: &[usize], bos: bool) -> Result<Vec<u32>> {
-        ensure!(text.len() <= MAX_TEXT_BYTES, "the text is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20);
+        check_length(text)?;
+        self.encode_fragments(text, self.specials.find(&self.vocabulary, text, typed), bos)
+    }
+
+    /// For a text whose special tokens have been found.
+    pub(super) fn encode_fragments(&self, text: &str, fragments: Vec<Fragment>, bos: bool) -> Result<Vec<u32>> {
+        check_length(text)?;
         if let Some(pieces) = &self.wordpiece {
-            return Ok(pieces.encode(text, self.specials.find(&self.vocabulary, text, typed), bos));
+            return Ok(pieces.encode(text, fragments, bos));
         }
         let mut words = Packed::<String>::default();
         // Each with the number of words before it.
         let mut tokens = Vec::new();
-        for fragment in self.specials.find(&self.vocabulary, text, typed) {
+        for fragment in fragments {
             match fragment {
                 Fragment::Token(id) => tokens.push((words.len(), id)),
                 Fragment::Text(range) => {
@@ -253,6 +259,11 @@ impl Tokenizer {
         }
         Ok(ids)
     }
+}
+
+fn check_length(text: &str) -> Result<()> {
+    ensure!(text.len() <= MAX_TEXT_BYTES, "the text is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20);
+    Ok(())
 }
 
 fn token_id(metadata: &Metadata, name: &str, len: usize) -> Result<Option<u32>> {

@@ -37,6 +37,8 @@ pub struct Angles {
     /// Each pair's frequency, and which of a row's positions turns it.
     pairs: Vec<(f64, usize)>,
     magnitude: f32,
+    /// The pairs of each part of a head, whose cosines and then sines lie together.
+    part: usize,
     table: Buffer<f32>,
 }
 
@@ -46,18 +48,25 @@ impl Angles {
             let frequencies = rope.frequencies_for(span.context).iter().enumerate();
             let pairs: Vec<_> = frequencies.map(|(pair, &frequency)| (frequency, rope.axis(pair))).collect();
             let table = Buffer::new(span.batch * 2 * pairs.len())?;
-            Ok(Angles { pairing: rope.pairing, pairs, magnitude: rope.magnitude, table })
+            Ok(Angles {
+                pairing: rope.pairing,
+                part: pairs.len() / rope.parts(),
+                pairs,
+                magnitude: rope.magnitude,
+                table,
+            })
         };
         model.ropes.iter().map(angles).collect()
     }
 
     pub fn fill(&mut self, workspace: &mut Workspace, rows: &[Row]) {
-        let Angles { pairs, magnitude, table, .. } = self;
+        let Angles { pairs, magnitude, part, table, .. } = self;
         workspace.each_row(&mut table[..rows.len() * 2 * pairs.len()], (2 * pairs.len()).max(1), |index, row, _| {
             for (pair, &(frequency, axis)) in pairs.iter().enumerate() {
                 let (sin, cos) = (f64::from(rows[index].rotary[axis]) * frequency).sin_cos();
-                row[pair] = cos as f32 * *magnitude;
-                row[pairs.len() + pair] = sin as f32 * *magnitude;
+                let at = pair + pair / *part * *part;
+                row[at] = cos as f32 * *magnitude;
+                row[at + *part] = sin as f32 * *magnitude;
             }
         });
     }
@@ -166,7 +175,7 @@ impl Step<'_> {
         let oldest = place.saturating_sub(reach);
         match self.spots.map(|spots| &spots[token].sight) {
             Some(sight) => sight.start.max(oldest)..sight.end.min((place + 1).saturating_add(reach)),
-            None if self.segment.two_way => oldest..self.segment.end(),
+            None if self.segment.two_way && !self.attention.always_causal => oldest..self.segment.end(),
             None => oldest..place + 1,
         }
     }
@@ -182,7 +191,10 @@ impl Step<'_> {
     fn rotate(self, token: usize, head: &mut [f32]) {
         if let Some(angles) = self.angles {
             let len = 2 * angles.pairs.len();
-            vector::rotate(angles.pairing, &angles.table[(self.segment.rows.start + token) * len..][..len], head);
+            let row = &angles.table[(self.segment.rows.start + token) * len..][..len];
+            for (turns, part) in row.chunks(2 * angles.part).zip(head.chunks_mut(2 * angles.part)) {
+                vector::rotate(angles.pairing, turns, part);
+            }
         }
     }
 }

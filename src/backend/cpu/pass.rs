@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::attention::{Angles, Columns, Step};
 use super::buffer::Buffer;
+use super::clamped;
 use super::experts::Routed;
 use super::feed_forward;
 use super::kernel::{Curve, vector};
@@ -96,7 +97,12 @@ impl Pass {
         match &layer.ffn {
             Ffn::Dense(block) => {
                 let norm = self.norm_for_input(layer, &layer.ffn_norm, tokens.hidden);
-                feed_forward::widen(&mut self.workspace, block, norm, tokens.hidden);
+                match block.gate.as_ref().filter(|&gate| clamped::inputs_differ(&[gate, &block.up])) {
+                    Some(gate) => {
+                        clamped::widen(&mut self.workspace, (tokens.hidden, norm), block, gate, &mut self.projected)
+                    }
+                    None => feed_forward::widen(&mut self.workspace, block, norm, tokens.hidden),
+                }
                 self.add_residual(&block.down, layer.ffn_post_norm.as_ref(), layer.residual_scale, tokens.hidden);
             }
             Ffn::Experts(experts) => self.add_experts(layer, experts, tokens.hidden),
@@ -110,6 +116,12 @@ impl Pass {
             self.add_residual(&block.projection, Some(&block.norm), 1.0, tokens.hidden);
         }
         vector::scale(tokens.hidden, layer.output_scale);
+        if index < model.embedding.deepstack {
+            let inputs = tokens.per_layer.chunks(model.per_layer_width());
+            for (row, inputs) in tokens.hidden.chunks_mut(model.width).zip(inputs) {
+                vector::add(row, &inputs[index * model.width..]);
+            }
+        }
     }
 
     /// Runs the layer's mixer up to its output projection and returns how many values that left in `mixed`.
@@ -120,8 +132,12 @@ impl Pass {
         let workspace = &mut self.workspace;
         let skipped = usize::from(!wanted && matches!(layer.mixer, Mixer::Attention(_)));
         let inputs = &layer.mixer.inputs()[skipped..];
-        workspace.load(tokens.hidden, norm, inputs);
-        let projected = &*workspace.project(inputs, &mut self.projected);
+        let projected = &*if clamped::inputs_differ(inputs) {
+            clamped::project(workspace, (tokens.hidden, norm), inputs, &mut self.convolved, &mut self.projected)
+        } else {
+            workspace.load(tokens.hidden, norm, inputs);
+            workspace.project(inputs, &mut self.projected)
+        };
         let stride = SharedRow::width(inputs);
         let width = layer.mixer.output().weight.columns();
         for segment in tokens.segments.iter().filter_map(|segment| segment.within(&tokens.rows)) {

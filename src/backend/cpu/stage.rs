@@ -17,7 +17,7 @@ use super::recurrent;
 use super::slots::Slots;
 use super::topology::{Threads, Topology};
 use super::workspace::{Sizes, Workspace};
-use crate::backend::{Accelerator, Batch, Best, FEW_ROWS, Span, Stage, StateShape};
+use crate::backend::{Accelerator, Batch, Best, FEW_ROWS, Row, Segment, Span, Stage, StateShape};
 use crate::model::{Companion, Model};
 
 pub struct CpuStage {
@@ -152,6 +152,21 @@ impl Stage for CpuStage {
             finisher.finish(workspace, model, batch)?;
         }
         self.pass.workspace.offload.outcome()
+    }
+
+    fn encode_layer(&mut self, layer: usize, rows: &[Row], hidden: &mut [f32]) -> Result<()> {
+        ensure!(self.span.transient && rows.len() <= self.span.batch, "{} rows do not fit this stage", rows.len());
+        self.opened(0)?;
+        let pass = &mut self.pass;
+        let _pinned = pass.workspace.team.pin();
+        pass.workspace.team.use_threads(self.threads.prefill);
+        pass.spots.clear();
+        for angles in &mut pass.angles {
+            angles.fill(&mut pass.workspace, rows);
+        }
+        let segments = &[Segment::whole(rows.len())];
+        pass.layer(&self.model, layer, &mut Tokens { segments, rows: 0..rows.len(), hidden, per_layer: &[] });
+        Ok(())
     }
 
     fn sharpen(&mut self, row: usize, best: Best, logits: &mut [f32]) {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::activations::{Activations, Cut};
+use super::clamped::{self, clamp};
 use super::kernel::{self, BAND, Curve, Input, Kernels, MAX_QUERIES, MAX_TILE, Quantised, Scaling, Sums, vector};
 use super::offload::{Offload, Ready};
 use super::team::{Grid, Team};
@@ -47,7 +48,7 @@ impl Sizes {
         let columns = linears.iter().map(|linear| linear.weight.columns()).fold(model.width, usize::max);
         let (mut projected, mut rows) = (model.width, (MAX_TILE * columns).max(model.per_layer_width()));
         for layer in layers {
-            projected = projected.max(SharedRow::width(&layer.mixer.inputs()));
+            projected = projected.max(SharedRow::width(&layer.mixer.inputs())).max(clamped::spare_width(layer));
             if let Mixer::Attention(attention) = &layer.mixer {
                 // Queries, their results, and the queries again as Q8_0 keys need them.
                 rows = rows.max(3 * MAX_QUERIES * padded(attention.head_size, span.cache));
@@ -113,16 +114,23 @@ impl Workspace {
         (self.input.always_floats, self.spare.always_floats) = (true, true);
     }
 
-    /// Makes `values`, a row for each token and normalised if there is a norm, the input of `readers`.
+    /// Makes `values`, a row for each token and normalised if there is a norm, the input of `readers`, which
+    /// must clamp it alike.
     pub fn load(&mut self, values: &[f32], norm: Option<&Norm>, readers: &[&Linear]) {
         let (kernels, columns) = (self.kernels, readers[0].weight.columns());
+        let bounds = readers[0].clamps.input;
         let (writer, grids) = self.input.prepare(kernels, values.len() / columns, readers, Cut::Tokens);
         self.team.for_each(grids, |part, scratch| {
             let values = &values[part.0.rows().start * columns..part.0.rows().end * columns];
-            let Some(norm) = norm else { return writer.write(part, values, columns) };
+            if norm.is_none() && bounds.is_none() {
+                return writer.write(part, values, columns);
+            }
             let rows = &mut scratch.rows[..values.len()];
             rows.copy_from_slice(values);
-            rows.chunks_exact_mut(columns).for_each(|row| kernels.normalise(norm, row));
+            if let Some(norm) = norm {
+                rows.chunks_exact_mut(columns).for_each(|row| kernels.normalise(norm, row));
+            }
+            clamp(rows, bounds);
             writer.write(part, rows, columns);
         });
     }
@@ -197,6 +205,7 @@ impl Workspace {
                     }
                 }
             }
+            clamp(sums.as_flattened_mut(), reader.clamps.input);
             writer.write(part, sums.as_flattened(), BAND);
         });
         self.spare.finish_bands(kernels, reader, &mut self.team);
@@ -240,5 +249,6 @@ pub fn multiply<'a>(
     if let Some(bias) = &linear.bias {
         sums.iter_mut().for_each(|sums| vector::add(sums, &bias[band * BAND..]));
     }
+    clamp(sums.as_flattened_mut(), linear.clamps.output);
     sums
 }

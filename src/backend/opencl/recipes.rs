@@ -47,7 +47,7 @@ pub fn all(tuning: &Tuning) -> Vec<Operation> {
             .map(with_tweaks),
     );
     all.extend(expert_recipes::all(tuning));
-    all.extend([conv(tuning), delta_net(36, tuning), delta_gate(tuning)]);
+    all.extend([conv(tuning), delta_net(36, tuning), delta_gate(tuning), clamp(tuning)]);
     all
 }
 
@@ -156,6 +156,10 @@ pub fn prepare(format: Format, tuning: &Tuning) -> Operation {
 
 pub fn argmax(tuning: &Tuning) -> Operation {
     reducing(operation("argmax", sources!["include/reduce", "argmax"], tuning.group, check::rowwise::argmax))
+}
+
+pub fn clamp(tuning: &Tuning) -> Operation {
+    operation("clamp_rows", sources!["include/finish", "clamp"], tuning.group.min(64), check::rowwise::clamp)
 }
 
 pub fn reducing(operation: Operation) -> Operation {

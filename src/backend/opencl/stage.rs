@@ -87,7 +87,7 @@ impl GpuStage {
     fn run(&mut self, batch: &mut Batch) -> Result<()> {
         let count = batch.rows.len();
         // The table keeps packed segments apart, so one launch takes them all.
-        let whole = [Segment { slot: 0, rows: 0..count, position: 0, two_way: true }];
+        let whole = [Segment::whole(count)];
         let segments = if self.plan.table.packed { &whole } else { batch.segments };
         for segment in segments {
             self.with_slot(segment.slot, |states, context| {
@@ -158,6 +158,21 @@ impl Stage for GpuStage {
         let outcome = self.run(batch);
         let failure = || format!("{work} failed at position {position} on {}", self.context.info.name);
         Ok(outcome.with_context(failure).kind(ErrorKind::Device)?)
+    }
+
+    fn encode_layer(&mut self, layer: usize, rows: &[Row], hidden: &mut [f32]) -> Result<()> {
+        self.with_slot(0, |states, context| states[0].reserve(context, rows.len()).map(drop))?;
+        let Plan { table, model: Course { steps, .. }, laps, .. } = &mut self.plan;
+        let lap = laps.get(layer - self.first_layer).context("the stage is not transient")?;
+        let pass = Pass { rows: 0..rows.len(), segments: &[Segment::whole(rows.len())], slots: &self.slots };
+        let outcome = Transfers::run(&self.context, |transfers| {
+            table.write(transfers, pass.segments, rows)?;
+            transfers.write_rows(&lap.input, hidden)?;
+            steps[lap.steps.clone()].iter_mut().try_for_each(|step| step(&pass))
+        });
+        let outcome =
+            outcome.and_then(|()| Transfers::run(&self.context, |transfers| transfers.read_rows(&lap.output, hidden)));
+        Ok(outcome.with_context(|| format!("encoding failed on {}", self.context.info.name)).kind(ErrorKind::Device)?)
     }
 
     fn save(&mut self, slot: usize, position: usize) -> Result<()> {

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use pudu::import;
+use pudu::vision::ProjectorSource;
 use pudu::{CacheType, DecodeOn, Fp16, Isa, Qnn, QnnBackend, Settings};
 
 use super::ignored::Ignored;
@@ -155,6 +157,22 @@ pub struct Load {
     /// [-ngl] How many of the last layers run on OpenCL, the head counting as one; `auto` follows `pudu tune`
     #[arg(long, aliases = ["ngl", "n-gpu-layers"], default_value = "auto", value_name = "N|all|auto")]
     gpu_layers: GpuLayers,
+    #[command(flatten)]
+    images: Images,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Images")]
+struct Images {
+    /// [-mm] The projector that lets the model read images [default: that of -hf, or one beside -m]
+    #[arg(long, alias = "mm", value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// Use no projector, and refuse images
+    #[arg(long, conflicts_with = "mmproj")]
+    no_mmproj: bool,
+    /// The most tokens that an image becomes; 0 is as many as the model's maker gives it [default: 280]
+    #[arg(long, value_name = "N")]
+    image_max_tokens: Option<usize>,
 }
 
 impl Load {
@@ -163,7 +181,18 @@ impl Load {
     }
 
     pub fn settings(&self) -> Settings {
-        self.loading.settings(self.threads.unwrap_or(0), self.gpu_layers)
+        let mut settings = self.loading.settings(self.threads.unwrap_or(0), self.gpu_layers);
+        settings.image_max_tokens = self.images.image_max_tokens;
+        settings.projector = match (&self.images.mmproj, self.loading.source.hf_repo.clone()) {
+            _ if self.images.no_mmproj => ProjectorSource::None,
+            (Some(path), _) => ProjectorSource::File(Arc::new(path.into())),
+            (None, Some(repo)) => ProjectorSource::OnDemand(Arc::new(move || {
+                let path = import::resolve_projector(&repo, &mut Bar::default())?;
+                Ok(overwrite::check_input(&path).map(|()| path)?)
+            })),
+            (None, None) => ProjectorSource::Beside,
+        };
+        settings
     }
 }
 

@@ -1,5 +1,6 @@
 //! Steps many answers in shared passes. [`seating`] decides who runs in which slot, and this file what a pass holds.
 
+mod looking;
 mod pace;
 mod seating;
 #[cfg(test)]
@@ -7,6 +8,7 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::draft::Network;
@@ -14,7 +16,9 @@ use super::{Event, Generation, StopReason, Ticket};
 use crate::backend::FEW_ROWS;
 use crate::engine::{Engine, Phase, Piece, Want};
 use crate::gguf::Gguf;
+use crate::vision::Picture;
 use crate::{Error, ErrorKind};
+use looking::Eyes;
 pub use pace::Pace;
 use seating::Tenancy;
 
@@ -33,6 +37,7 @@ pub struct Scheduler {
     tenancies: Vec<Tenancy>,
     pub network: Option<Network>,
     pub pace: Option<Pace>,
+    pub eyes: Eyes,
     /// Stays set if a callback panics, which leaves the answers somewhere inside a step.
     in_step: bool,
 }
@@ -59,6 +64,11 @@ impl Running {
     /// Rows up to its next token.
     fn lacks(&self, engine: &Engine) -> usize {
         self.generation.history.len() - self.held(engine)
+    }
+
+    /// The tiles of its images that have to be encoded before it can go on.
+    fn lacking_tiles(&self, engine: &Engine) -> impl Iterator<Item = (&Arc<Picture>, usize)> + use<'_> {
+        self.generation.pictures.lacking(self.held(engine))
     }
 
     /// After a suspension it lacks many rows.
@@ -121,6 +131,7 @@ impl Scheduler {
             tenancies,
             network: None,
             pace: None,
+            eyes: Eyes::default(),
             in_step: false,
         }
     }
@@ -151,6 +162,7 @@ impl Scheduler {
         }
         self.end_cancelled(engine, gguf, emit);
         self.seat_waiting(engine, gguf, emit);
+        self.look(engine, emit);
         self.make_room(engine);
         // Answers come first, and a short prompt does not wait for a long one.
         self.running.sort_unstable_by_key(|running| (running.lacks(engine), running.ticket));
@@ -221,7 +233,7 @@ impl Scheduler {
         for running in self.running.iter_mut().filter(|running| running.end.is_none()) {
             let phase = running.phase(engine);
             let most = if phase == Phase::Prompt { prompt_room.min(room) } else { room };
-            if most == 0 || !phases.contains(&phase) {
+            if most == 0 || !phases.contains(&phase) || running.lacking_tiles(engine).next().is_some() {
                 continue;
             }
             // Beside other answers the pass is full enough, and its time would tell nothing of a draft's cost.

@@ -98,7 +98,7 @@ impl Scheduler {
         ensure!(generation.bounds == engine.bounds(), foreign);
         let is_new = generation.started.is_none();
         generation.started.get_or_insert_with(Instant::now);
-        let Generation { history, completion, prompt_cache, parting, .. } = generation;
+        let Generation { history, completion, prompt_cache, parting, pictures, .. } = generation;
         let source = (0..engine.slots()).max_by_key(|&source| shared(engine.inputs(source), history)).unwrap_or(slot);
         while self.growth(engine) + engine.growth(slot, history.len()) > engine.spare_memory()
             && self.evict(engine, &[slot, source])
@@ -129,7 +129,9 @@ impl Scheduler {
             // Failing better knowledge, a later prompt will part where this one did.
             let overlap = overlaps.into_iter().fold(0, usize::max).min(last);
             let guesses = prompt_cache.is_some() && engine.is_recurrent() && overlap < last / 2;
-            marks.push(if guesses { history.boundary(last.saturating_sub(USUAL_TAIL)).max(overlap) } else { overlap });
+            let guess = if guesses { history.boundary(last.saturating_sub(USUAL_TAIL)).max(overlap) } else { overlap };
+            // Another question about the same images parts after them.
+            marks.push(pictures.end().filter(|&end| end > overlap).unwrap_or(guess));
             marks.extend(parting.map(|parting| parting.min(last)));
         }
         marks.extend(prompt_cache.as_ref().map(|_| last));
@@ -165,7 +167,7 @@ impl Scheduler {
     }
 
     /// Says whether any idle slot but those `spared` had memory to give up.
-    fn evict(&mut self, engine: &mut Engine, spared: &[usize]) -> bool {
+    pub(super) fn evict(&mut self, engine: &mut Engine, spared: &[usize]) -> bool {
         let filled = self.idle_slots().filter(|&slot| !spared.contains(&slot) && engine.longest(slot) > 0);
         let Some(oldest) = filled.min_by_key(|&slot| self.tenancies[slot].recency) else { return false };
         engine.clear(oldest);

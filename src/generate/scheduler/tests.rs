@@ -21,7 +21,8 @@ impl Rig {
     fn new(family: &str, settings: &Settings) -> Rig {
         let weights = weights(family);
         let engine = Engine::new(&weights, settings, &mut |_| {}).unwrap();
-        let preparer = Preparer::new(&weights.gguf, Tokenizer::new(&weights.gguf).unwrap(), &engine, settings).unwrap();
+        let preparer =
+            Preparer::new(&"".into(), &weights, Tokenizer::new(&weights.gguf).unwrap(), &engine, settings).unwrap();
         let scheduler = Scheduler::new(engine.slots());
         Rig { weights, engine, preparer, scheduler, tokens: BTreeMap::new(), finished: BTreeMap::new() }
     }

@@ -22,7 +22,7 @@ struct Arranged {
 
 pub fn find(wanted: Wanted, weights: &mut Weights) -> Result<Tensor> {
     let name = wanted.name.clone();
-    let dims = wanted.dims.clone();
+    let dims = wanted.declared.as_ref().unwrap_or(&wanted.dims).clone();
     let data: Box<dyn Data> = match wanted.form {
         Form::Computed(value) => Box::new((0..dims[0]).map(&*value).collect::<Vec<_>>()),
         Form::Mxfp4 => Box::new(Mxfp4::find(wanted, weights)?),

@@ -10,7 +10,7 @@ const EXACT: [&str; 7] =
     ["norm", "ffn_gate_inp", "position_embd", "token_types", "patch_embd", "ssm_conv1d", "shortconv.conv"];
 
 /// Parts of the names of matrices that stay floats, but are too large for F32.
-const FLOAT: [&str; 2] = ["per_layer_model_proj", ".weight.lora_"];
+const FLOAT: [&str; 3] = ["mm.input_projection", "per_layer_model_proj", ".weight.lora_"];
 
 /// What a file is converted to. The discriminant is its `general.file_type`.
 #[allow(non_camel_case_types)]

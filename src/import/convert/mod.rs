@@ -8,6 +8,7 @@ mod input;
 mod mix;
 mod mxfp4;
 mod output;
+mod projectors;
 mod requantise;
 mod sentence;
 mod splitting;
@@ -45,6 +46,8 @@ pub const DESCRIPTIONS: &[&str] = &[
     "1_Pooling/config.json",
     "2_Dense/config.json",
     "3_Dense/config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     INDEX,
 ];
 
@@ -59,6 +62,11 @@ type Describe = fn(&Input) -> Result<Description>;
 /// Reads everything but the weights, and refuses a model that would convert wrong.
 pub fn describe(folder: &Path) -> Result<Description> {
     language_model(&Input::read(folder, None)?)
+}
+
+/// Whether the model in `folder` reads images, by an encoder that converts. It needs only config.json.
+pub fn has_projector(folder: &Path) -> bool {
+    Input::read(folder, None).is_ok_and(|input| projectors::has_one(&input))
 }
 
 fn language_model(input: &Input) -> Result<Description> {
@@ -97,6 +105,11 @@ impl Checkpoint {
         Checkpoint::described(folder, name, language_model)
     }
 
+    /// Its image encoder.
+    pub fn projector(folder: &Path, name: &str) -> Result<Checkpoint> {
+        Checkpoint::described(folder, name, projectors::describe)
+    }
+
     fn described(folder: &Path, name: &str, describe: Describe) -> Result<Checkpoint> {
         let mut input = Input::read(folder, None)?;
         let files = weight_files(folder, folder.join(WEIGHTS).exists())?;
@@ -109,6 +122,9 @@ impl Checkpoint {
         model.tensors.sort_by_key(|wanted| mix::layer_of(&wanted.name));
         let tensors = model.tensors.into_iter().map(|wanted| arrange::find(wanted, &mut weights));
         let tensors = tensors.collect::<Result<_>>()?;
+        if let Some(starts) = model.only_under {
+            weights.forget_all_but(starts);
+        }
         let mut inputs = weights.finish(&model.passed_over)?;
         let beside = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
         inputs.extend(beside.filter(|path| path.extension().is_some_and(|end| end != "gguf")));

@@ -11,6 +11,8 @@ pub struct Description {
     pub tensors: Vec<Wanted>,
     /// The starts of the names of stored tensors that play no part. Any other that is left over is an error.
     pub passed_over: Vec<String>,
+    /// If it is only a part of the checkpoint, the starts of the names of that part's tensors.
+    pub only_under: Option<&'static [&'static str]>,
     /// Subfolders with weights of their own, whose sources are `FOLDER/NAME`.
     pub modules: Vec<String>,
     /// A word by which readers must know the model, since no key says what it stands for.
@@ -75,6 +77,8 @@ pub struct Wanted {
     pub source: String,
     /// As the GGUF has them: the length of a row first.
     pub dims: Vec<usize>,
+    /// What the GGUF declares in their place, for a matrix whose rows have a shape.
+    pub declared: Option<Vec<usize>>,
     pub form: Form,
     pub rows: Option<Pick>,
     pub columns: Option<Pick>,

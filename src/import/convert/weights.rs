@@ -125,6 +125,11 @@ impl Weights {
         Ok(stored.clone())
     }
 
+    /// Leaves only the tensors whose names have one of these starts.
+    pub fn forget_all_but(&mut self, starts: &[&str]) {
+        self.tensors.retain(|name, _| starts.iter().any(|start| name.starts_with(start)));
+    }
+
     /// Gives the files. A tensor that is left over means a model that computes something else.
     pub fn finish(self, passed_over: &[String]) -> Result<Vec<PathBuf>> {
         let plays_no_part = |name: &str| {

@@ -11,13 +11,13 @@ const FIRST_LOOK: usize = 4096;
 pub struct HeaderWatch {
     start: Vec<u8>,
     next_look: usize,
-    /// Only the first part of a split model says what it is.
+    /// Only the first part of a split model says what it is, and a projector is no model.
     names_family: bool,
 }
 
 impl HeaderWatch {
     pub fn of(path: &str) -> Option<HeaderWatch> {
-        let names_family = choice::first_part(path) == path;
+        let names_family = choice::first_part(path) == path && !choice::is_projector(path);
         choice::is_gguf(path).then_some(HeaderWatch { start: Vec::new(), next_look: FIRST_LOOK, names_family })
     }
 

@@ -4,6 +4,7 @@ mod checkpoint;
 mod conversions;
 mod disk;
 mod downloads;
+mod projectors;
 mod server;
 
 use super::Progress;

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::variables::Variables;
+use super::variables::{Variables, texts_of};
 use crate::text::Tokenizer;
 use crate::text::markers::tag;
 
@@ -59,8 +59,11 @@ impl<'a> Disguise<'a> {
         let mut disguised = self.fields(variables);
         let messages = variables["messages"].as_array().into_iter().flatten();
         for (index, message) in messages.enumerate().filter(|(_, message)| message["role"] == "assistant") {
-            let content = message["content"].as_str().unwrap_or_default();
-            disguised["messages"][index]["content"] = self.text(content, &ANSWER_TAGS).into();
+            for (text, own) in
+                texts_of(&mut disguised["messages"][index]).into_iter().zip(texts_of(&mut message.clone()))
+            {
+                *text = self.text(own, &ANSWER_TAGS);
+            }
         }
         disguised
     }

@@ -44,7 +44,7 @@ pub enum Role {
 pub enum Part {
     /// It stays text, whatever tokens it spells.
     Text(String),
-    /// The bytes of an image file. A model that cannot see refuses it.
+    /// The bytes of a JPEG, PNG or WebP file. A model that cannot see refuses it.
     Image(Vec<u8>),
 }
 
@@ -94,7 +94,12 @@ impl Message {
         })
     }
 
-    /// Those parts with a line break between them, which is what a template gets.
+    /// Whether any part is an image.
+    pub fn has_image(&self) -> bool {
+        self.content.iter().any(|part| matches!(part, Part::Image(_)))
+    }
+
+    /// The texts with a line break between them, which is what a template gets unless there is an image.
     pub fn text(&self) -> String {
         self.texts().collect::<Vec<_>>().join("\n")
     }

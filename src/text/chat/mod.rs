@@ -2,6 +2,7 @@
 
 mod bounds;
 mod disguise;
+mod images;
 mod jinja;
 mod job;
 mod json;
@@ -14,6 +15,7 @@ mod variables;
 mod wire;
 
 pub(crate) use disguise::ANSWER_TAGS;
+pub(crate) use images::{BLOCK, ImageText};
 pub use job::{RenderJob, RenderLimits, Rendered, Sandbox};
 pub use message::{Message, Part, Role, ToolCall};
 pub use variables::ChatOptions;
@@ -21,8 +23,7 @@ pub use variables::ChatOptions;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::{Context, Result, bail};
 
 use super::Tokenizer;
 use super::special::Fragment;
@@ -75,9 +76,24 @@ impl ChatTemplate {
 
     /// The prompt for the assistant's next turn. Whatever the messages and options spell stays text.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
-        self.encode_messages(tokenizer, messages, options).map_err(|fault| {
+        if let Some(index) = messages.iter().position(Message::has_image) {
+            let fault = format!("message {} holds an image, and this model reads only text", index + 1);
+            bail!(ErrorKind::InvalidRequest.error(fault));
+        }
+        self.encode_with_images(tokenizer, messages, options, &[])
+    }
+
+    /// As [`ChatTemplate::encode`], with a text for each image of the messages, and [`BLOCK`] among the ids.
+    pub(crate) fn encode_with_images(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        options: &ChatOptions,
+        images: &[ImageText],
+    ) -> Result<Vec<u32>> {
+        self.encode_messages(tokenizer, messages, options, images).map_err(|fault| {
             let plain = ChatOptions { continue_last: false, ..options.clone() };
-            let takes = |messages: &[Message]| self.encode_messages(tokenizer, messages, &plain).is_ok();
+            let takes = |messages: &[Message]| self.encode_messages(tokenizer, messages, &plain, &[]).is_ok();
             let probe = [Message::system("Be brief."), Message::user("Hello")];
             let has_system = messages.iter().any(|message| message.role == Role::System);
             match has_system && takes(&probe[1..]) && !takes(&probe) {
@@ -87,8 +103,30 @@ impl ChatTemplate {
         })
     }
 
-    fn encode_messages(&self, tokenizer: &Tokenizer, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+    fn encode_messages(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        options: &ChatOptions,
+        images: &[ImageText],
+    ) -> Result<Vec<u32>> {
         let variables = variables::of(messages, options).kind(ErrorKind::InvalidRequest)?;
+        // Some templates for images read no content but a list of parts.
+        let knows_parts = ["'image'", "\"image\""].iter().any(|word| self.source.contains(word));
+        let in_parts = knows_parts.then(|| variables::in_parts(&variables));
+        let (text, typed) = self.spell(tokenizer, variables, options).or_else(|fault| {
+            in_parts.and_then(|variables| self.spell(tokenizer, variables, options).ok()).ok_or(fault)
+        })?;
+        images::encode(tokenizer, &text, &typed, images)
+    }
+
+    /// The prompt, and the offsets in it where a marker would be a message's text.
+    fn spell(
+        &self,
+        tokenizer: &Tokenizer,
+        variables: Variables,
+        options: &ChatOptions,
+    ) -> Result<(String, Vec<usize>)> {
         // One time for all the renderings, which are compared.
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let render = |variables| match options.continue_last {
@@ -105,16 +143,16 @@ impl ChatTemplate {
         if disguised != variables {
             let (guarded, typed) = disguise.remove(&render(disguised)?);
             if guarded == text || markers(tokenizer, &guarded, &typed) != markers(tokenizer, &text, &[]) {
-                return tokenizer.encode_guarded(&guarded, &typed, true);
+                return Ok((guarded, typed));
             }
         }
-        tokenizer.encode(&text, true)
+        Ok((text, Vec::new()))
     }
 
     /// The prompt up to the end of the last message's text.
     fn render_unfinished(&self, mut variables: Variables, now: u64) -> Result<String> {
         let last = variables["messages"].as_array_mut().and_then(|messages| messages.last_mut());
-        if let Some(Value::String(content)) = last.map(|message| &mut message["content"]) {
+        if let Some(content) = last.and_then(|message| variables::texts_of(message).pop()) {
             content.push_str(CUT);
         }
         let text = self.render(variables, now)?;

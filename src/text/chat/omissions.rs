@@ -48,9 +48,11 @@ fn needed(variables: &Variables) -> Vec<Needed> {
         let message = &variables["messages"][index];
         let calls = list(&message["tool_calls"]);
         // Some templates write a turn's calls in place of its text.
-        if calls.is_empty() && message["content"] != "" {
+        let parts = list(&message["content"]).map(|part| format!("/content/{part}/text"));
+        let says = |place: &String| message.pointer(place).is_some_and(|text| text.is_string() && text != "");
+        for place in parts.chain(["/content".into()]).filter(|place| calls.is_empty() && says(place)) {
             needed.push(Needed {
-                place: format!("/messages/{index}/content"),
+                place: format!("/messages/{index}{place}"),
                 description: format!("message {}, whose role is {}", index + 1, message["role"]),
             });
         }

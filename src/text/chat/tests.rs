@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::text::tests::{extended, id_of, printed, vocabulary};
@@ -206,7 +206,8 @@ fn messages_are_read_and_written_as_openai_does() {
     let expected =
         json!([{"role": "assistant", "content": "", "tool_calls": [call], "reasoning_content": "hm"}, json[2]]);
     assert_eq!(serde_json::from_str::<Value>(&given).unwrap(), expected);
-    assert!(render("", &messages, &ChatOptions::default()).unwrap_err().to_string().contains("holds an image"));
+    let parts = render("{{ messages[0].content | tojson }}", &messages, &ChatOptions::default()).unwrap();
+    assert_eq!(parts, r#"[{"type": "text", "text": "a"}, {"type": "image"}]"#);
 
     let lenient = json!([{"role": "Developer", "content": "a"}, {"role": "USER", "content": "b", "refusal": null}]);
     assert_eq!(parse(lenient), [Message::system("a"), Message::user("b")]);

@@ -31,8 +31,6 @@ pub fn of(messages: &[Message], options: &ChatOptions) -> Result<Variables> {
         ensure!(!variables.contains_key(name), "the template variable {} cannot be set", quoted(name));
     }
     for (number, message) in (1..).zip(messages) {
-        let has_image = message.content.iter().any(|part| matches!(part, Part::Image(_)));
-        ensure!(!has_image, "message {number} holds an image, and this model reads only text");
         let may_call = message.role == Role::Assistant;
         ensure!(may_call || message.tool_calls.is_empty(), "message {number} calls a tool, and is not the assistant's");
     }
@@ -53,12 +51,39 @@ fn turn(message: &Message) -> Value {
     let calls = Some(&message.tool_calls).filter(|calls| !calls.is_empty());
     without_nulls(json!({
         "role": message.role.name(),
-        "content": message.text(),
+        "content": if message.has_image() { message.content.iter().map(part).collect() } else { json!(message.text()) },
         "tool_calls": calls.map(|calls| calls.iter().map(call).collect::<Value>()),
         "tool_call_id": message.tool_call_id,
         "name": message.name,
         "reasoning_content": message.reasoning_content,
     }))
+}
+
+fn part(part: &Part) -> Value {
+    match part {
+        Part::Text(text) => json!({"type": "text", "text": text}),
+        Part::Image(_) => json!({"type": "image"}),
+    }
+}
+
+/// The same, with every message's content as a list.
+pub fn in_parts(variables: &Variables) -> Variables {
+    let mut variables = variables.clone();
+    for message in variables["messages"].as_array_mut().into_iter().flatten() {
+        if let Value::String(text) = &mut message["content"] {
+            message["content"] = json!([part(&Part::Text(std::mem::take(text)))]);
+        }
+    }
+    variables
+}
+
+/// What a message says, in either form.
+pub fn texts_of(message: &mut Value) -> Vec<&mut String> {
+    let values = match &mut message["content"] {
+        Value::Array(parts) => parts.iter_mut().filter_map(|part| part.get_mut("text")).collect(),
+        content => vec![content],
+    };
+    values.into_iter().filter_map(|value| if let Value::String(text) = value { Some(text) } else { None }).collect()
 }
 
 fn call(ToolCall { id, name, arguments }: &ToolCall) -> Value {

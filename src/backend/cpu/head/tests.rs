@@ -22,7 +22,8 @@ fn model(kind: Type, seed: u64) -> Model {
     model.width = 256;
     model.final_norm.weight = (0..model.width).map(|_| 4.0 * rng.f32() - 1.0).collect();
     model.embedding.tokens = Matrix::random(kind, VOCAB, model.width, &mut rng);
-    let output = Linear { weight: model.embedding.tokens.clone(), bias: Some((0..VOCAB).map(|_| rng.f32()).collect()) };
+    let output =
+        Linear { bias: Some((0..VOCAB).map(|_| rng.f32()).collect()), ..model.embedding.tokens.clone().into() };
     model.head = Some(Head { output, scale: 0.1, soft_cap: Some(30.0) });
     model
 }

@@ -130,11 +130,19 @@ impl Case<'_> {
             rope: Some(0),
             scale: if extras { 1.0 } else { 3.0 } / (size as f32).sqrt(),
             window: extras.then_some(seen),
+            always_causal: false,
             output: unused_linear(),
         };
         let (pairing, pairs) = if extras { (Pairing::Halves, size / 3) } else { (Pairing::Adjacent, size / 2) };
         let frequencies = (0..pairs).map(|_| rng.f64()).collect();
-        let rope = Rope { pairing, frequencies, long: None, magnitude: 1.1, sections: [2 * usize::from(extras); 3] };
+        let rope = Rope {
+            pairing,
+            frequencies,
+            long: None,
+            magnitude: 1.1,
+            sections: [2 * usize::from(extras); 3],
+            axial: None,
+        };
 
         let capacity = seen + lengths.iter().max().unwrap_or(&0);
         let oldest = if extras { 100 * capacity - seen / 2 } else { 0 };

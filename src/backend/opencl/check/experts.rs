@@ -130,7 +130,7 @@ pub fn product(kind: Type, program: &Arc<Program>, rng: &mut Rng) -> Result<f32>
         let width = (columns + rng.usize(1..64)).next_multiple_of(kind.block_len());
         let tokens = size + rng.usize(..2);
         let sides = if let End::Paired(_) = end { 2 } else { 1 };
-        let linear = |_| Linear { weight: Matrix::random(kind, rows, width, rng), bias: Some(random(rows, rng)) };
+        let linear = |_| Linear { bias: Some(random(rows, rng)), ..Matrix::random(kind, rows, width, rng).into() };
         let linears: Vec<_> = (0..EXPERTS * sides).map(linear).collect();
         let each: Vec<_> = linears.chunks(sides).map(|own| own.iter().collect()).collect();
         let stacks = Stack::upload(context, &each, 2 * sides * weights::device_bytes(&linears[0].weight))?;

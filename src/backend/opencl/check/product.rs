@@ -80,7 +80,8 @@ impl Case<'_> {
         let mut case = |rows: usize, columns: usize, tokens, finishes| -> Result<Case> {
             let rows = (rows + rng.usize(..8)) | 1;
             let columns = (columns + rng.usize(1..64)).next_multiple_of(kind.block_len());
-            let linear = Linear { weight: Matrix::random(kind, rows, columns, rng), bias: Some(random(rows, rng)) };
+            let plain = Linear::from(Matrix::random(kind, rows, columns, rng));
+            let linear = Linear { bias: Some(random(rows, rng)), ..plain };
             let part = weights::upload(&program.context, &[&linear], Order::Stacked, usize::MAX)?.remove(0);
             Ok(Case { program, linear, part, tokens, finishes })
         };

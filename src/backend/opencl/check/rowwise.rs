@@ -1,4 +1,4 @@
-//! The preparing of a product's input, and the greedy choice.
+//! The preparing of a product's input, the greedy choice, and clamps.
 
 use std::sync::Arc;
 
@@ -10,7 +10,9 @@ use super::{lossless_row, normed, padded, random, random_norm, relative_error, r
 use crate::backend::NOT_FINITE;
 use crate::backend::opencl::buffer::{Buffer, Rows, UNIT};
 use crate::backend::opencl::context::Context;
+use crate::backend::opencl::ops::clamp::Clamp;
 use crate::backend::opencl::ops::prepare::{Addition, Format, Prepared, Source, upload_norm};
+use crate::backend::opencl::ops::product::Finish;
 use crate::backend::opencl::ops::{Pass, bind_argmax};
 use crate::backend::opencl::program::Program;
 use crate::model::Norm;
@@ -121,4 +123,19 @@ pub fn argmax(program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
     bind_argmax(program, &upload(&program.context, &logits, size)?, &ids)?(&Pass::of(0..cases.len()))?;
     let wrong = ids.read::<u32>()?.into_iter().zip(cases).filter(|(got, (_, want))| got != want).count();
     Ok(wrong as f32 / cases.len() as f32)
+}
+
+/// Some columns in the middle of wider rows, added to others.
+pub fn clamp(program: &Arc<Program>, rng: &mut Rng) -> Result<f32> {
+    let count = (2 * program.group + rng.usize(2..100)) | 1;
+    let width = count + 7;
+    let [values, mut sums] = [(); 2].map(|()| random(3 * width, rng));
+    let x = upload(&program.context, &values, width)?;
+    let out = upload(&program.context, &sums, width)?;
+    let clamp = Clamp { columns: [3, 5, count], ..Clamp::whole(&x, Some([-0.25, 0.125])) };
+    clamp.bind(program, Finish::Add { scale: 1.0, after: 1.0 }, &out)?(&Pass::of(1..3))?;
+    for (sums, values) in sums.chunks_mut(width).zip(values.chunks(width)).skip(1) {
+        sums[5..][..count].iter_mut().zip(&values[3..]).for_each(|(sum, value)| *sum += value.clamp(-0.25, 0.125));
+    }
+    rows_error(&out, &sums)
 }

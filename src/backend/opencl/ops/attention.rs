@@ -64,7 +64,11 @@ impl Heads<'_> {
         let tweaks = upload_tweaks(&programs[0].context, attention)?;
         let rotation = attention.rope.map(|rope| table.rotations[rope]).unwrap_or_default();
         let window = attention.window.unwrap_or(usize::MAX).min(capacity);
-        let ahead = if table.packed { window } else { capacity };
+        let ahead = match table.packed {
+            true => window,
+            false if attention.always_causal => 1,
+            false => capacity,
+        };
         let Attention { heads, kv_heads, head_size, gated, scale, .. } = *attention;
         let fixed = [
             &Bundle::arguments(table)[..],

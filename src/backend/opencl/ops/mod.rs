@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod bundle;
+pub mod clamp;
 pub mod experts;
 pub mod prepare;
 pub mod product;

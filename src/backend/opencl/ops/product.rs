@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::prepare::{Addition, Prepared, Source};
-use crate::backend::opencl::buffer::Rows;
+use crate::backend::opencl::buffer::{Buffer, Rows};
 use crate::backend::opencl::kernel::{Argument, Kernel, arguments};
 use crate::backend::opencl::program::Program;
 use crate::backend::opencl::weights::Part;
@@ -54,13 +54,23 @@ impl Finish<'_> {
 
 /// The arguments that `kernels/include/finish.cl` takes.
 fn finishing<'a>(part: &'a Part, finish: Finish<'a>, out: &'a Rows) -> [Argument<'a>; 11] {
+    finishing_of(&part.rows, part.bias.as_ref(), finish, out)
+}
+
+/// The same for these `rows` of a matrix.
+pub fn finishing_of<'a>(
+    rows: &Range<usize>,
+    bias: Option<&'a Buffer>,
+    finish: Finish<'a>,
+    out: &'a Rows,
+) -> [Argument<'a>; 11] {
     let (mode, [a, b]) = finish.parameters();
-    let first = if let Finish::Gate(_) = finish { part.rows.start / 2 } else { part.rows.start };
+    let first = if let Finish::Gate(_) = finish { rows.start / 2 } else { rows.start };
     let (factors, stride, offset) = match finish {
         Finish::Activate(_, Some((rows, offset))) => (Some(&rows.buffer), rows.stride(), offset + first),
         _ => (None, 0, 0),
     };
-    arguments![part.rows.len(), part.bias.as_ref(), mode, a, b, out, out.stride(), first, factors, stride, offset]
+    arguments![rows.len(), bias, mode, a, b, out, out.stride(), first, factors, stride, offset]
 }
 
 /// One part of a matrix, bound to its input and output. It is given the rows to multiply, and the row of the output

@@ -31,7 +31,8 @@ pub struct Table {
 pub struct Rotation {
     pub at: usize,
     pub pairs: usize,
-    pub halves: bool,
+    /// As `kernels/include/heads.cl` has it.
+    pub halves: usize,
 }
 
 struct Pair {
@@ -48,7 +49,7 @@ impl Table {
         let mut pairs = Vec::new();
         for rope in ropes {
             let frequencies = rope.frequencies_for(context_length);
-            let halves = rope.pairing == Pairing::Halves;
+            let halves = if rope.pairing == Pairing::Halves { rope.parts() } else { 0 };
             rotations.push(Rotation { at: PLACES + 2 * pairs.len(), pairs: frequencies.len(), halves });
             pairs.extend(frequencies.iter().enumerate().map(|(pair, radians)| Pair {
                 axis: rope.axis(pair),

@@ -2,6 +2,7 @@
 
 mod companion;
 mod experts;
+mod images;
 mod mixers;
 mod products;
 
@@ -24,7 +25,7 @@ use super::tuning::FusedTile;
 use super::weights::Part;
 use super::{recipes, weights};
 use crate::backend::Span;
-use crate::model::{Activation, Companion, FeedForward, Ffn, Head, Model, Norm};
+use crate::model::{Activation, Clamps, Companion, FeedForward, Ffn, Head, Model, Norm};
 
 /// The head works through a batch in pieces whose logits take at most this much.
 const LOGITS_BYTES: usize = 16 << 20;
@@ -33,6 +34,8 @@ pub struct Plan {
     pub table: Table,
     pub model: Course,
     pub companion: Option<Course>,
+    /// For each layer of a transient stage.
+    pub laps: Vec<Lap>,
     pub replays: Vec<Replay>,
     pub notes: Vec<String>,
 }
@@ -56,6 +59,13 @@ pub struct Replay {
     pub layer: usize,
     pub projected: Rows,
     pub steps: Range<usize>,
+}
+
+/// The steps of one layer, and where the residual is before and after them.
+pub struct Lap {
+    pub steps: Range<usize>,
+    pub input: Rows,
+    pub output: Rows,
 }
 
 pub struct HeadSteps {
@@ -102,15 +112,22 @@ impl Plan {
             slots: HashMap::new(),
             prepared_slots: HashMap::new(),
         };
+        let mut laps = Vec::new();
         for (done, index) in span.layers.clone().enumerate() {
+            let first = builder.steps.len();
+            let input = builder.hidden.clone();
             builder.layer(index, per_layer.as_ref())?;
+            if span.transient {
+                builder.settle()?;
+                laps.push(Lap { steps: first..builder.steps.len(), input, output: builder.hidden.clone() });
+            }
             progress((done + 1) as f32 / (span.layers.len() + 1) as f32);
         }
         let head = builder.upload_head()?;
         let course = builder.course(hidden, per_layer, &head)?;
         let companion = span.companion(model).map(|companion| builder.companion(companion, &head)).transpose()?;
         let Builder { replays, notes, .. } = builder;
-        Ok(Plan { table, model: course, companion, replays, notes })
+        Ok(Plan { table, model: course, companion, laps, replays, notes })
     }
 }
 
@@ -143,6 +160,10 @@ enum Use {
     /// The residual, when it is not in the plan's own buffer.
     Residual,
     AttentionParts,
+    /// Around a matrix with clamps.
+    Unclamped,
+    ClampedInput,
+    UnclampedOutput,
     /// Never written.
     Zeros,
     /// A router's.
@@ -220,7 +241,10 @@ impl Builder<'_> {
             self.push_product(&[&block.gate], (&self.hidden.clone(), None), finish, &gated)?;
             self.add(&block.projection, &gated, Some(&block.norm), [1.0, layer.output_scale])?;
         }
-        Ok(())
+        match per_layer.filter(|_| index < self.model.embedding.deepstack) {
+            Some(inputs) => self.add_deepstack(index, inputs),
+            None => Ok(()),
+        }
     }
 
     /// All of the block but its last projection.
@@ -228,7 +252,9 @@ impl Builder<'_> {
         let inner = self.rows(Use::Projected, ffn.up.weight.rows())?;
         match &ffn.gate {
             None => self.push_product(&[&ffn.up], input, Finish::Activate(ffn.activation, None), &inner)?,
-            Some(gate) if gate.weight.kind() == ffn.up.weight.kind() => {
+            Some(gate)
+                if gate.weight.kind() == ffn.up.weight.kind() && [gate.clamps, ffn.up.clamps] == [Clamps::NONE; 2] =>
+            {
                 self.push_product(&[gate, &ffn.up], input, Finish::Gate(ffn.activation), &inner)?;
             }
             Some(gate) => {
@@ -252,17 +278,23 @@ impl Builder<'_> {
         Ok(Course { hidden, per_layer, steps, outputs_from, norm, normed, head })
     }
 
+    /// Works out the addition that was left to the next product, if any was.
+    fn settle(&mut self) -> Result<()> {
+        let Some((addition, _)) = self.pending.take() else { return Ok(()) };
+        let program = self.program(recipes::prepare(Format::F32, &self.device.tuning))?;
+        let unused = self.rows(Use::Mixed, self.model.width)?;
+        self.steps.push(Source { x: &self.hidden, addition: Some(&addition), norm: None }.copy(&program, &unused)?);
+        Ok(())
+    }
+
     /// Completes the residual, and gives the step that norms it, with the rows that it fills.
     fn final_norm(&mut self) -> Result<(Step, Rows)> {
         let program = self.program(recipes::prepare(Format::F32, &self.device.tuning))?;
         let normed = self.rows(Use::Mixed, self.model.width)?;
-        let source = Source { x: &self.hidden, addition: None, norm: None };
         // The head has so many groups that a launch costs less than each of them adding.
-        if let Some((addition, _)) = self.pending.take() {
-            self.steps.push(Source { addition: Some(&addition), ..source }.copy(&program, &normed)?);
-        }
+        self.settle()?;
         let norm = upload_norm(&self.device.context, &self.model.final_norm)?;
-        Ok((Source { norm: Some(&norm), ..source }.copy(&program, &normed)?, normed))
+        Ok((Source { x: &self.hidden, addition: None, norm: Some(&norm) }.copy(&program, &normed)?, normed))
     }
 
     fn head(&mut self, head: &Head, parts: &[Part]) -> Result<HeadSteps> {

@@ -13,7 +13,7 @@ use crate::backend::opencl::program::Program;
 use crate::backend::opencl::recipes;
 use crate::backend::opencl::tuning::Size;
 use crate::backend::opencl::weights::{self, Order, Part};
-use crate::model::{Layer, Linear, Norm};
+use crate::model::{Clamps, Layer, Linear, Norm};
 
 /// From this many weights on, `matvec` in int8 gains more over `matvec_fused` than the launch of `prepare` costs.
 const LARGE_MATRIX: usize = 32 << 20;
@@ -82,6 +82,9 @@ impl Builder<'_> {
     }
 
     pub(super) fn push_product(&mut self, linears: &[&Linear], input: Input, finish: Finish, out: &Rows) -> Result<()> {
+        if linears.iter().any(|linear| linear.clamps != Clamps::NONE) {
+            return self.push_clamped(linears, input, finish, out);
+        }
         let step = self.product(&self.upload(linears, finish)?, input, finish, out, |pass| pass.rows.start)?;
         self.steps.push(step);
         Ok(())
