@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::MAX_TILE;
 use super::product::Sums;
 use super::simd::{Floats, array};
 use crate::quant::Type;
@@ -12,6 +13,9 @@ use crate::quant::Type;
 /// Columns at a time: a tile of activations stays in the first-level cache.
 const STRETCH: usize = 768;
 const TOKENS: usize = 6;
+const LINE: usize = 64;
+/// How far past the next rows a stream is fetched.
+const LEAD: usize = 4096;
 
 /// `weights` holds up to a band of rows, and `activations` a row for each token.
 pub fn run<S: Floats>(s: S, kind: Type, columns: usize, weights: &[u8], activations: &[f32], out: &mut [Sums]) {
@@ -25,8 +29,9 @@ pub fn run<S: Floats>(s: S, kind: Type, columns: usize, weights: &[u8], activati
 
 #[rustfmt::skip]
 fn run_as<S: Floats, const KIND: u32>(s: S, columns: usize, weights: &[u8], activations: &[f32], out: &mut [Sums]) {
+    let streams = activations.len() <= MAX_TILE * columns;
     for (x, out) in activations.chunks(TOKENS * columns).zip(out.chunks_mut(TOKENS)) {
-        let band = Band::<KIND> { columns, weights, activations: x };
+        let band = Band::<KIND> { columns, weights, activations: x, streams };
         match x.len() / columns {
             1 => s.enter(#[inline(always)] || band.multiply::<S, 4, 1>(s, out)),
             2 => s.enter(#[inline(always)] || band.multiply::<S, 4, 2>(s, out)),
@@ -43,6 +48,8 @@ struct Band<'a, const KIND: u32> {
     columns: usize,
     weights: &'a [u8],
     activations: &'a [f32],
+    /// A few tokens wait for memory, and so take the weights in address order. More keep their activations in the cache.
+    streams: bool,
 }
 
 impl<const KIND: u32> Band<'_, KIND> {
@@ -66,18 +73,15 @@ impl<const KIND: u32> Band<'_, KIND> {
         let x = array!(t in T => &self.activations[t * self.columns..][..self.columns]);
         out[..T].fill([0.0; _]);
         for step in 0..stretches * tiles {
-            // One token streams the weights in address order; more keep their activations in the cache.
             let (tile, stretch) =
-                if T == 1 { (step / stretches, step % stretches) } else { (step % tiles, step / tiles) };
+                if self.streams { (step / stretches, step % stretches) } else { (step % tiles, step / tiles) };
             let range = stretch * STRETCH..self.columns.min((stretch + 1) * STRETCH);
-            // What is fetched meanwhile: the next rows, or these rows' next stretch, which may be in the next band.
-            let ahead = if T == 1 {
-                R * row_bytes
-            } else if range.end < self.columns {
-                STRETCH * Self::BYTES
-            } else {
-                self.weights.len() - range.start * Self::BYTES
+            // Meanwhile as many bytes are fetched as are used, in address order: the next rows, or the next band.
+            let ahead = match self.streams {
+                true => (tile + 1) * R * row_bytes + R * range.start * Self::BYTES + LEAD,
+                false => self.weights.len() + (rows * range.start + tile * R * range.len()) * Self::BYTES,
             };
+            let ahead = self.weights.as_ptr().wrapping_add(ahead);
             // A tile that sticks out repeats the last row.
             let w = array!(r in R => &self.weights[(tile * R + r).min(rows - 1) * row_bytes..][..row_bytes]);
             let sums = Self::tile(s, w, x, range, ahead);
@@ -95,14 +99,17 @@ impl<const KIND: u32> Band<'_, KIND> {
         w: [&[u8]; R],
         x: [&[f32]; T],
         range: Range<usize>,
-        ahead: usize,
+        mut ahead: *const u8,
     ) -> [[f32; R]; T] {
         let mut lanes = [[s.splat(0.0); R]; T];
         let whole = range.end - range.len() % S::LANES;
         for at in (range.start..whole).step_by(S::LANES) {
+            for line in 0..(R * S::LANES * Self::BYTES).div_ceil(LINE) {
+                s.prefetch(ahead, line * LINE);
+            }
+            ahead = ahead.wrapping_add(R * S::LANES * Self::BYTES);
             let weights = array!(r in R => {
                 let from = w[r].as_ptr().wrapping_add(at * Self::BYTES);
-                s.prefetch(from, ahead);
                 // SAFETY: the range lies within every row, and a whole vector is left of it.
                 unsafe {
                     match KIND {
