@@ -29,9 +29,12 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn decoding_allocates_nothing_on_several_threads_with_drafts_or_beside_others() {
+    let tiny = |name: &str| format!("{}/models/tiny/{name}.gguf", env!("CARGO_MANIFEST_DIR"));
     let families = ["llama", "gemma4", "qwen35", "../variant/lfm2moe"];
-    for (family, sequences) in families.into_iter().flat_map(|family| [(family, 1), (family, 3)]) {
+    let plain = families.map(|family| [1, 3].map(|sequences| ("arch", family, sequences)));
+    for (folder, family, sequences) in [plain.concat(), vec![("draft", "gemma4", 1), ("draft", "qwen35", 1)]].concat() {
         let mut settings = Settings::default();
+        settings.draft_model = (folder == "draft" && family == "gemma4").then(|| tiny("draft/gemma4-assistant").into());
         settings.threads = Some(2);
         settings.gpu_layers = Some(0);
         settings.batch = Some(8);
@@ -40,8 +43,7 @@ fn decoding_allocates_nothing_on_several_threads_with_drafts_or_beside_others() 
             settings.key_cache = pudu::CacheType::Q8_0;
             settings.value_cache = pudu::CacheType::Q8_0;
         }
-        let path = format!("{}/models/tiny/arch/{family}.gguf", env!("CARGO_MANIFEST_DIR"));
-        let mut session = Session::load(path, &settings).unwrap();
+        let mut session = Session::load(tiny(&format!("{folder}/{family}")), &settings).unwrap();
         // One family spends its tokens on a thought, and another on an answer that could have had one.
         session.set_chat_template("<think>{{ messages[0].content }}{{ '<think>' if enable_thinking }}").unwrap();
         let text = "AAAAAAAAAAAA";
@@ -55,8 +57,8 @@ fn decoding_allocates_nothing_on_several_threads_with_drafts_or_beside_others() 
         request.stop = vec!["never".into()];
         request.sampling.repeat_penalty = 1.1;
         request.sampling.seed = Some(1);
-        // One likely token gives speculation something to guess.
-        request.sampling.logit_bias = vec![(65, 9.0)];
+        // One likely token gives the lookup something to guess.
+        request.sampling.logit_bias = vec![(65, if folder == "arch" { 9.0 } else { 0.0 })];
         for _ in 0..sequences {
             session.submit(session.preparer().prepare(&request).unwrap());
         }

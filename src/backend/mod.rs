@@ -12,6 +12,7 @@ pub use batch::{Batch, Best, FEW_ROWS, NOT_FINITE, Output, Row, Segment};
 pub use state::{CacheShape, CacheType, JOURNAL, KEYS, StateShape, VALUES};
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -77,6 +78,14 @@ pub trait Stage: Send {
     fn await_coarse_head(&mut self) -> bool {
         false
     }
+
+    /// The threads that it computes on, if it is the CPU's.
+    fn crew(&self) -> Option<&Arc<cpu::Crew>> {
+        None
+    }
+
+    /// Computes on the threads of a stage that it takes turns with, if it has as many.
+    fn share_crew(&mut self, _crew: &Arc<cpu::Crew>) {}
 
     /// Keeps the recurrent state of a slot that is at `position`, and a [`JOURNAL`] of the rows from there on, so
     /// that a draft can be taken back. The memory is taken on first use.

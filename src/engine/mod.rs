@@ -202,6 +202,14 @@ impl Engine {
         self.tables = Tables::new(&self.model, &self.layout);
     }
 
+    /// Has it decode on the threads of `other`, with which it takes turns.
+    pub(crate) fn share_threads(&mut self, other: &mut Engine) -> Result<()> {
+        if let Some(crew) = other.stages()?.of(Phase::Decode).0.iter().find_map(|(_, stage)| stage.crew()) {
+            self.stages()?.of(Phase::Decode).0.iter_mut().for_each(|(_, stage)| stage.share_crew(crew));
+        }
+        Ok(())
+    }
+
     fn stages(&mut self) -> Result<&mut Stages> {
         match &mut self.stages {
             Some(stages) => Ok(stages),

@@ -30,5 +30,6 @@ pub use head::coarse_head_bytes;
 pub use kernel::Isa;
 pub use products::Products;
 pub use stage::{CpuStage, memory_needed};
+pub use team::Crew;
 pub use topology::Threads;
 pub use workload::repeat_product;

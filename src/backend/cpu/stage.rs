@@ -15,6 +15,7 @@ use super::packing;
 use super::pass::{Pass, Tokens};
 use super::recurrent;
 use super::slots::Slots;
+use super::team::Crew;
 use super::topology::{Threads, Topology};
 use super::workspace::{Sizes, Workspace};
 use crate::backend::{Accelerator, Batch, Best, FEW_ROWS, Row, Segment, Span, Stage, StateShape};
@@ -176,7 +177,18 @@ impl Stage for CpuStage {
     }
 
     fn await_coarse_head(&mut self) -> bool {
+        if let Some((finisher, companion)) = self.companions_finisher.as_mut().zip(self.model.companion.as_ref()) {
+            finisher.await_copy(&companion.model);
+        }
         self.finisher.await_copy(&self.model)
+    }
+
+    fn crew(&self) -> Option<&Arc<Crew>> {
+        Some(self.pass.workspace.team.crew())
+    }
+
+    fn share_crew(&mut self, crew: &Arc<Crew>) {
+        self.pass.workspace.team.share(crew);
     }
 
     fn save(&mut self, slot: usize, position: usize) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Guesses with a network.
 //!
 //! Unlike a lookup, that costs time whether or not it is right, and a draft model first has to read the text. So each
-//! answer keeps an account, and the network reads and guesses only as far as its credit goes.
+//! answer keeps an account. Its credit pays for reading, and for trying again once guesses have stopped paying.
 
 use std::time::Instant;
 
@@ -10,43 +10,73 @@ use arrayvec::ArrayVec;
 
 use super::super::sampler::{Rehearsal, Sampler};
 use super::model::DraftModel;
-use super::{Drafter, LEARNING, MOST_GUESSES, Network, Sources, learnt_time};
-use crate::backend::ranking;
+use super::{Drafter, MOST_GUESSES, Network, Sources, learnt_time};
+use crate::backend::{FEW_ROWS, ranking};
 use crate::engine::{Engine, Inputs};
 
 /// A token that is read costs this share of one that is guessed.
 const READING: f32 = 0.2;
 /// The credit of a new answer, what each token adds to it, and the most that it holds.
 const FIRST_CREDIT: f32 = 3.0;
-const ALLOWANCE: f32 = 0.015;
+const ALLOWANCE: f32 = 0.01;
 const MOST_CREDIT: f32 = 16.0;
+/// Where guesses are timed, a try takes them to cost no more than this, or else their cost would never be found out.
+const HOPED_COST: f32 = 0.15;
 /// How sure the network is goes by a guess's share of its likeliest few tokens.
 const RIVALS: usize = 4;
-/// Before anything is seen, the odds of a guess in each fifth of that share, and of any guess.
-const FIRST_ODDS: [f32; 5] = [0.3, 0.4, 0.55, 0.7, 0.9];
-const FIRST_USUAL_ODDS: f32 = 0.7;
+/// The odds of a guess in each eighth of that share, as SmolLM2-135M's were for the 360M in prose, greedy and sampled.
+const FIRST_ODDS: [f32; 8] = [0.1, 0.15, 0.2, 0.4, 0.55, 0.7, 0.85, 0.95];
+/// Of any guess. A companion was trained to agree with its target.
+const MODELS_ODDS: f32 = 0.65;
+const COMPANIONS_ODDS: f32 = 0.8;
+
+/// The share of guesses that are right: a mean over the last few dozen, so that a run of bad luck does not end it.
+#[derive(Clone, Copy)]
+struct Odds {
+    mean: f32,
+    /// How many guesses that stands for.
+    weight: f32,
+}
+
+impl Odds {
+    const FIRST_WEIGHT: f32 = 8.0;
+    const MOST_WEIGHT: f32 = 40.0;
+
+    fn new(mean: f32) -> Odds {
+        Odds { mean, weight: Odds::FIRST_WEIGHT }
+    }
+
+    fn learn(&mut self, right: bool) {
+        self.weight = (self.weight + 1.0).min(Odds::MOST_WEIGHT);
+        self.mean += (f32::from(right) - self.mean) / self.weight;
+    }
+}
 
 /// What the network has cost and saved in one answer, and how often it is right.
 pub struct Account {
     credit: f32,
+    /// Of a guess, and what it was at the start.
     cost: f32,
+    first_cost: f32,
     /// Where the end of the text that a draft model reads begins.
     from: usize,
-    odds: [f32; FIRST_ODDS.len()],
-    usual_odds: f32,
+    odds: [Odds; FIRST_ODDS.len()],
+    usual_odds: Odds,
     /// The guesses whose fate is not known yet, last first: each with how sure it was, and whether it is in the pass.
     open: ArrayVec<(u32, usize, bool), MOST_GUESSES>,
     rivals: Vec<(f32, u32)>,
 }
 
 impl Account {
-    pub fn new(network: &Network) -> Account {
+    pub fn new(network: &Network, is_timed: bool) -> Account {
+        let cost = if is_timed { network.share.min(HOPED_COST) } else { network.share };
         Account {
             credit: FIRST_CREDIT,
-            cost: network.share,
+            cost,
+            first_cost: cost,
             from: 0,
-            odds: FIRST_ODDS,
-            usual_odds: FIRST_USUAL_ODDS,
+            odds: FIRST_ODDS.map(Odds::new),
+            usual_odds: Odds::new(if network.model.is_some() { MODELS_ODDS } else { COMPANIONS_ODDS }),
             open: ArrayVec::new(),
             rivals: Vec::with_capacity(ranking::room_for(RIVALS)),
         }
@@ -58,33 +88,40 @@ impl Account {
         network: &'a mut Network,
         sources: Sources<'a>,
         single: f32,
-    ) -> Option<Guesser<'a>> {
+    ) -> Result<Option<Guesser<'a>>> {
         let Sources { history, engine, slot, sampler } = sources;
-        let affordable = (self.credit / (READING * self.cost)) as usize;
-        match &mut network.model {
-            Some(model) => self.from = model.choose_text(history.ids(), self.from, affordable)?,
-            None if self.credit > 0.0 && engine.runs_companion() => {}
-            None => return None,
+        if let Some(model) = &mut network.model {
+            // Keeping up with the answer needs no credit.
+            let affordable = ((self.credit / (READING * self.cost)) as usize).max(FEW_ROWS);
+            let Some(from) = model.choose_text(history.ids(), self.from, affordable) else { return Ok(None) };
+            self.from = from;
+            model.share_threads(engine)?;
+        } else if !engine.runs_companion() {
+            return Ok(None);
         }
         self.open.clear();
-        Some(Guesser { account: self, network, history, engine, slot, sampler: sampler.map(Sampler::rehearse), single })
+        let sampler = sampler.map(Sampler::rehearse);
+        Ok(Some(Guesser { account: self, network, history, engine, slot, sampler, single }))
     }
 
     pub fn observe(&mut self, id: u32) {
         self.credit = (self.credit + ALLOWANCE).min(MOST_CREDIT);
         let Some((guess, sureness, was_drafted)) = self.open.pop() else { return };
-        let right = f32::from(guess == id);
-        self.odds[sureness] += LEARNING / 2.0 * (right - self.odds[sureness]);
-        self.usual_odds += LEARNING / 3.0 * (right - self.usual_odds);
-        self.credit += right * f32::from(was_drafted);
-        if guess != id {
+        let right = guess == id;
+        self.odds[sureness].learn(right);
+        self.usual_odds.learn(right);
+        self.credit += f32::from(right && was_drafted);
+        if !right {
             self.open.clear();
         }
     }
 
-    /// The text may have become easier, and the credit bounds what finding out can cost.
+    /// The text may have become easier, or the device less busy.
     pub fn hope_again(&mut self) {
-        self.usual_odds = self.usual_odds.max(FIRST_USUAL_ODDS);
+        if self.credit > 0.0 {
+            self.usual_odds = Odds::new(self.usual_odds.mean.max(MODELS_ODDS));
+            self.cost = self.cost.min(self.first_cost);
+        }
     }
 }
 
@@ -114,7 +151,7 @@ impl Guesser<'_> {
 
 impl Drafter for Guesser<'_> {
     fn prospect(&self, _: usize) -> (f32, f32) {
-        (self.account.cost, self.account.usual_odds)
+        (self.account.cost, self.account.usual_odds.mean)
     }
 
     fn guess(&mut self, draft: &[u32]) -> Result<Option<(u32, f32)>> {
@@ -142,11 +179,13 @@ impl Drafter for Guesser<'_> {
         history.push(id);
 
         let seen = single.is_finite().then(|| start.elapsed().as_secs_f32() / *single);
-        account.credit -= seen.unwrap_or(account.cost * (1.0 + READING * (rows - 1) as f32));
+        let expected = account.cost * (1.0 + READING * (rows - 1) as f32);
+        // Far more than that is a wait for the disk or for a core, which says nothing of the next guesses.
+        account.credit -= seen.unwrap_or(expected).min(3.0 * expected);
         if let Some(seen) = seen.filter(|_| rows <= 2) {
             account.cost = learnt_time(account.cost, seen);
         }
         account.open.push((id, sureness, false));
-        Ok(Some((id, account.odds[sureness])))
+        Ok(Some((id, account.odds[sureness].mean)))
     }
 }

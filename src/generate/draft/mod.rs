@@ -28,6 +28,11 @@ const FIRST_COST: f32 = 0.25;
 const LEARNING: f32 = 0.15;
 /// Good chances that go undrafted before the costs are measured anew.
 const PATIENCE: usize = 16;
+/// How far each pass draws the costs of other sizes towards what its own suggests, so that none stays wrong.
+const FORGETTING: f32 = 0.05;
+/// The speed-up that a lookup's draft must promise, and a network's, whose odds are better known.
+const LOOKUPS_MARGIN: f32 = 1.1;
+const NETWORKS_MARGIN: f32 = 1.05;
 
 trait Drafter {
     /// What the next guess would cost to make, and the odds to expect of it if those before it are right.
@@ -41,6 +46,8 @@ trait Drafter {
 pub struct Speculator {
     lookup: Lookup,
     account: Option<Account>,
+    /// The speed-up to expect of the network, which a lookup has to beat.
+    networks_rate: f32,
     /// The time of a pass over `1 + index` tokens.
     costs: [Option<f32>; MOST_GUESSES + 1],
     /// What each guess is taken to add to a pass of a size that has not been timed.
@@ -66,6 +73,7 @@ impl Speculator {
         Speculator {
             lookup: Lookup::new(history),
             account: None,
+            networks_rate: 1.0,
             costs: [None; MOST_GUESSES + 1],
             step: FIRST_COST,
             single: f32::INFINITY,
@@ -83,9 +91,11 @@ impl Speculator {
     ) -> Result<()> {
         self.look_up(sources.history.ids(), most, draft)?;
         let Some(network) = network.filter(|_| draft.is_empty()) else { return Ok(()) };
-        let gate = self.gate();
-        let account = self.account.get_or_insert_with(|| Account::new(network));
-        if let Some(mut drafter) = account.drafter(network, sources, self.single) {
+        let gate = self.gate(NETWORKS_MARGIN);
+        let account = self.account.get_or_insert_with(|| Account::new(network, self.single.is_finite()));
+        let drafter = account.drafter(network, sources, self.single)?;
+        self.networks_rate = drafter.as_ref().map_or(1.0, |drafter| gate.best_rate(drafter));
+        if let Some(mut drafter) = drafter {
             gate.fill(&mut drafter, most, draft)?;
             drafter.settle(draft.len(), gate.costs[draft.len()] - 1.0);
         }
@@ -93,11 +103,11 @@ impl Speculator {
     }
 
     fn look_up(&self, history: &[u32], most: usize, draft: &mut Vec<u32>) -> Result<()> {
-        self.gate().fill(&mut self.lookup.drafter(history), most, draft)
+        self.gate(self.networks_rate.max(LOOKUPS_MARGIN)).fill(&mut self.lookup.drafter(history), most, draft)
     }
 
-    fn gate(&self) -> Gate {
-        Gate { costs: std::array::from_fn(|drafted| self.cost(drafted)), margin: 1.1 }
+    fn gate(&self, margin: f32) -> Gate {
+        Gate { costs: std::array::from_fn(|drafted| self.cost(drafted)), margin }
     }
 
     /// Learns from the token that `history` has just gained.
@@ -125,10 +135,15 @@ impl Speculator {
                 }
             }
         } else if self.single.is_finite() {
+            // While every pass has a draft, only this shows that the first ones were slowed.
+            self.single = learnt_time(self.single, seconds.min(self.single));
             let seen = (seconds / self.single).clamp(1.0, 1.0 + drafted as f32);
             let cost = self.costs[drafted].map_or(seen, |known| learnt_time(known, seen));
             self.costs[drafted] = Some(cost);
             self.step = (cost - 1.0) / drafted as f32;
+            for (guesses, known) in self.costs.iter_mut().enumerate() {
+                *known = known.map(|known| known + FORGETTING * (1.0 + self.step * guesses as f32 - known));
+            }
         }
     }
 
@@ -150,6 +165,21 @@ struct Gate {
 }
 
 impl Gate {
+    /// The tokens for each pass's time that the best length of draft promises, before any guess is seen.
+    fn best_rate(&self, drafter: &dyn Drafter) -> f32 {
+        let mut tokens = 1.0;
+        let mut all_right = 1.0;
+        let mut spent = 0.0;
+        let rates = (0..MOST_GUESSES).map(|made| {
+            let (cost, odds) = drafter.prospect(made);
+            all_right *= odds;
+            tokens += all_right;
+            spent += cost;
+            tokens / (self.costs[made + 1] + spent)
+        });
+        rates.fold(1.0, f32::max)
+    }
+
     fn fill(&self, drafter: &mut dyn Drafter, most: usize, draft: &mut Vec<u32>) -> Result<()> {
         // For each length of the draft, the tokens to expect from its pass.
         let mut tokens = [1.0; MOST_GUESSES + 1];

@@ -52,6 +52,10 @@ impl DraftModel {
         self.engine.release();
     }
 
+    pub fn share_threads(&mut self, target: &mut Engine) -> Result<()> {
+        self.engine.share_threads(target)
+    }
+
     /// Takes as much of `history` for its text as it can have by reading `affordable` tokens, if that is enough to
     /// guess from. The end of it began at `from` so far, and now begins where the result says.
     pub fn choose_text(&mut self, history: &[u32], from: usize, affordable: usize) -> Option<usize> {

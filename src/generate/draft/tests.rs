@@ -84,3 +84,21 @@ fn guesses_that_cost_time_are_made_only_while_they_promise_a_gain() {
     assert_eq!(made_and_kept(0.1, &[0.01]), (1, 0));
     assert_eq!(made_and_kept(0.6, &[]), (0, 0));
 }
+
+#[test]
+fn a_lookup_gives_way_to_a_network_that_promises_more() {
+    let history = [1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4];
+    let mut speculator = Speculator::new(&history);
+    assert!(!guesses(&mut speculator, &history, 3).is_empty());
+    speculator.networks_rate = speculator.gate(1.0).best_rate(&Dear { cost: 0.05, odds: &[], made: 0 });
+    assert!(guesses(&mut speculator, &history, 3).is_empty());
+}
+
+#[test]
+fn slow_first_passes_and_one_slow_size_are_forgotten() {
+    let mut speculator = Speculator::new(&[]);
+    speculator.timed(0, Duration::from_millis(40));
+    speculator.timed(3, Duration::from_millis(120));
+    (0..60).for_each(|_| speculator.timed(2, Duration::from_millis(12)));
+    assert!(speculator.single < 0.0121 && speculator.cost(3) < 1.2, "{} {}", speculator.single, speculator.cost(3));
+}

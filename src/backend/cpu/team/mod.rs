@@ -78,6 +78,8 @@ struct Board {
     /// Counts the calls of [`Team::pin`].
     pinnings: AtomicUsize,
     dismissed: AtomicBool,
+    /// Held through a phase, since several teams may have this board.
+    leader: Mutex<()>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     /// The first is the leader's.
     seats: Vec<Seat>,
@@ -157,11 +159,16 @@ fn wait(ready: impl Fn() -> bool, patience: Option<Duration>) -> bool {
     }
 }
 
+/// The workers of a team, or of several that take turns. They end with the last of those.
+pub struct Crew {
+    board: Arc<Board>,
+    workers: Option<Workers>,
+}
+
 /// The calling thread leads, and each thread has a scratch area of type `S`.
 pub struct Team<S> {
-    board: Arc<Board>,
+    crew: Arc<Crew>,
     scratch: Vec<Line<Mutex<S>>>,
-    workers: Option<Workers>,
     /// The leader's.
     cores: Option<CoreSet>,
     /// How many cores the latest pinning gave.
@@ -183,7 +190,19 @@ impl<S: Send> Team<S> {
         }
         let scratch: Vec<_> = scratch.into_iter().take(threads).map(|one| Line(Mutex::new(one))).collect();
         board.active.store(scratch.len(), Relaxed);
-        Team { board, scratch, workers, cores: cores(0), room: usize::MAX }
+        Team { crew: Arc::new(Crew { board, workers }), scratch, cores: cores(0), room: usize::MAX }
+    }
+
+    pub fn crew(&self) -> &Arc<Crew> {
+        &self.crew
+    }
+
+    /// Lets its own workers go for those of another team of its size. Otherwise each team's would be waiting, on the
+    /// cores that the other's need, just as those are woken.
+    pub fn share(&mut self, crew: &Arc<Crew>) {
+        if crew.size() == self.crew.size() {
+            self.crew = crew.clone();
+        }
     }
 
     /// Puts the threads on their cores: the leader until the result is dropped. Each pass does this anew, since Android
@@ -193,7 +212,7 @@ impl<S: Send> Team<S> {
         let saved = SavedCores::of_this_thread();
         cores.enter();
         self.room = affinity::allowed_count().max(1);
-        self.board.pinnings.fetch_add(1, Relaxed);
+        self.crew.board.pinnings.fetch_add(1, Relaxed);
         Some(saved)
     }
 
@@ -206,12 +225,12 @@ impl<S: Send> Team<S> {
     }
 
     pub fn threads(&self) -> usize {
-        self.board.active.load(Relaxed)
+        self.crew.board.active.load(Relaxed)
     }
 
     /// Leaves the phases from now on to the first `threads` threads.
     pub fn use_threads(&mut self, threads: usize) {
-        self.board.active.store(threads.clamp(1, self.scratch.len()), Relaxed);
+        self.crew.board.active.store(threads.clamp(1, self.scratch.len()), Relaxed);
     }
 
     /// Runs `work` on every part and returns when all are done. A panic in any thread resumes here.
@@ -225,12 +244,13 @@ impl<S: Send> Team<S> {
     }
 
     fn run(&self, count: usize, phase: Phase) {
-        let board = &*self.board;
+        let board = &*self.crew.board;
         let threads = self.threads_at_work().min(count);
         if threads <= 1 {
             return (0..count).for_each(|part| phase(part, 0));
         }
         assert!(u32::try_from(count).is_ok());
+        let leading = board.leader.lock().unwrap_or_else(PoisonError::into_inner);
         board.finished.0.store(0, Relaxed);
         board.phase.0.store((&raw const phase).cast_mut().cast(), Relaxed);
         for (thread, seat) in board.seats[..threads].iter().enumerate().rev() {
@@ -240,13 +260,20 @@ impl<S: Send> Team<S> {
         board.work(0);
         wait(|| board.finished.0.load(Acquire) == count, None);
         let panic = board.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(leading);
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
     }
 }
 
-impl<S> Drop for Team<S> {
+impl Crew {
+    fn size(&self) -> usize {
+        self.workers.as_ref().map_or(0, Workers::count)
+    }
+}
+
+impl Drop for Crew {
     fn drop(&mut self) {
         self.board.dismissed.store(true, Relaxed);
         self.board.wake(self.board.seats.len());

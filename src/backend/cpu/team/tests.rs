@@ -43,11 +43,31 @@ fn a_workers_panic_reaches_the_leader_and_the_team_goes_on() {
 fn idle_workers_sleep_and_wake_for_the_next_phase() {
     let mut team = team(3);
     for _ in 0..2 {
-        let all_asleep = || team.board.seats[1..].iter().all(|seat| seat.asleep.load(SeqCst));
+        let all_asleep = || team.crew.board.seats[1..].iter().all(|seat| seat.asleep.load(SeqCst));
         assert!(wait(all_asleep, Some(Duration::from_secs(20))));
         let barrier = std::sync::Barrier::new(3);
         team.for_each(Grid::rows(&mut [0; 3], 1, 1), |_, _| _ = barrier.wait());
     }
+}
+
+#[test]
+fn teams_that_share_a_crew_have_the_same_workers_and_keep_them() {
+    let workers = |team: &mut Team<()>| {
+        let barrier = std::sync::Barrier::new(2);
+        let seen = Mutex::new(std::collections::HashSet::new());
+        team.for_each(Grid::rows(&mut [0; 2], 1, 1), |_, _| {
+            barrier.wait();
+            seen.lock().unwrap().insert(std::thread::current().id());
+        });
+        seen.into_inner().unwrap()
+    };
+    let [mut first, mut second, larger] = [2, 2, 3].map(team);
+    let firsts = workers(&mut first);
+    assert_ne!(workers(&mut second), firsts);
+    second.share(first.crew());
+    second.share(larger.crew());
+    drop(first);
+    assert_eq!(workers(&mut second), firsts);
 }
 
 /// A core that no machine here has, and so plays one that is off or withheld.
