@@ -1,10 +1,10 @@
 //! `pudu bench`.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use pudu::engine::bench::{Bench, Spread};
+use pudu::engine::bench::{Bench, DraftCosts, Spread};
 use pudu::engine::{Engine, Settings, Weights};
 use pudu::gguf::Gguf;
 use pudu::text::printable;
@@ -34,6 +34,12 @@ pub struct Args {
     /// Measurements to take the median of
     #[arg(short, long, alias = "repetitions", value_name = "N", default_value = "3")]
     runs: NonZeroUsize,
+    /// Load the model's MTP block, and time its drafts too
+    #[arg(long, conflicts_with = "parallel")]
+    drafts: bool,
+    /// [-md] The same for an assistant, or an MTP block in a file of its own
+    #[arg(long, alias = "md", value_name = "FILE", conflicts_with = "parallel")]
+    model_draft: Option<PathBuf>,
     /// Print a line of JSON for each setting
     #[arg(long)]
     json: bool,
@@ -47,6 +53,12 @@ pub struct Args {
     gpu_layers: Vec<GpuLayers>,
 }
 
+impl Args {
+    fn times_drafts(&self) -> bool {
+        self.drafts || self.model_draft.is_some()
+    }
+}
+
 pub fn run(args: Args) -> Result<()> {
     let paths = args.loading.source.paths()?;
     // A misspelt name shows before the others have been timed.
@@ -58,8 +70,12 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn time_model(args: &Args, path: &Path, heading: &mut Option<&str>) -> Result<()> {
-    let first = args.loading.settings(args.threads[0], args.gpu_layers[0]);
-    let weights = Weights::open(&path.into(), &first, &mut |_| {})?;
+    let mut first = args.loading.settings(args.threads[0], args.gpu_layers[0]);
+    let mut weights = Weights::open(&path.into(), &first, &mut |_| {})?;
+    if args.times_drafts() {
+        first.draft_model = args.model_draft.clone();
+        weights.add_companion(&first)?;
+    }
     for (gpu_layers, (threads, sequences)) in pairs(&args.gpu_layers, &pairs(&args.threads, &args.parallel)) {
         let mut settings = args.loading.settings(threads, gpu_layers);
         settings.sequences = Some(sequences.get());
@@ -88,7 +104,7 @@ fn measure(
     settings: &Settings,
     [depth, prompt, decode]: [usize; 3],
 ) -> Result<String> {
-    let needed = depth + prompt.max(decode).max(1);
+    let needed = depth + prompt.max(decode).max(if args.times_drafts() { DraftCosts::ROOM } else { 1 });
     let mut settings = settings.clone();
     settings.context.get_or_insert(needed);
     let engine = Engine::new(weights, &settings, &mut |_| {})?;
@@ -102,11 +118,12 @@ fn measure(
         (0..runs).map(|_| rate(&mut bench, count)).collect::<Result<_>>().map(Spread::of)
     };
     let (prefill_tps, decode_tps) = (spread(prompt, Bench::prefill)?, spread(decode, Bench::decode)?);
+    let drafts = args.times_drafts().then(|| bench.drafts(4 * args.runs.get())).transpose()?;
     let sequences = placement.sequences;
     let gb_per_s = decode_tps.median / sequences as f64 * (weights.read_for(sequences) - bench.pruned as f64) / 1e9;
     if args.json {
         let range = |spread: Spread| [spread.min, spread.max].map(rounded);
-        let row = json!({
+        let mut row = json!({
             "model": path.to_string_lossy(),
             "prefill_tps": rounded(prefill_tps.median), "decode_tps": rounded(decode_tps.median),
             "prefill_range": range(prefill_tps), "decode_range": range(decode_tps),
@@ -115,6 +132,10 @@ fn measure(
             "runs": args.runs,
             "threads": placement.threads, "gpu_layers": placement.gpu_layers, "placement": placement,
         });
+        if let Some(DraftCosts { guess, checks }) = drafts {
+            row["guess_cost"] = json!(rounded(guess));
+            row["check_costs"] = json!(checks.map(rounded));
+        }
         return Ok(row.to_string());
     }
     let cell = |count: usize, Spread { median, min, max }| match count {
@@ -126,7 +147,8 @@ fn measure(
         (decode, prefill) => format!("{decode}/{prefill}"),
     };
     let (layers, prefill, decode) = (placement.gpu_layers, cell(prompt, prefill_tps), cell(decode, decode_tps));
-    let model = printable(&path.to_string_lossy());
+    let drafts = drafts.map(|DraftCosts { guess, checks }| format!(": a guess {guess:.3}, checks {checks:.2?}"));
+    let model = format!("{}{}", printable(&path.to_string_lossy()), drafts.unwrap_or_default());
     Ok(format!(
         "| {layers:4} | {threads:>5} | {sequences:3} | {depth:5} | {prefill} | {decode} | {gb_per_s:6.1} | {model} |"
     ))

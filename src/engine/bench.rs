@@ -1,8 +1,8 @@
-//! Times prefill and decode, on made-up tokens and without speculation.
+//! Times prefill and decode, and what a draft would cost, on made-up tokens.
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{Engine, Inputs, Phase, Piece, Want};
 use crate::backend::cpu;
@@ -52,6 +52,37 @@ impl Bench {
         self.time(Phase::Decode, count, 1, Want::Greedy)
     }
 
+    /// What the model's companion costs, as medians of `rounds`. There must be one slot, with room for
+    /// [`DraftCosts::ROOM`] tokens past the depth.
+    pub fn drafts(&mut self, rounds: usize) -> Result<DraftCosts> {
+        let vocab = self.engine.bounds().vocab;
+        let held = self.depth + 1;
+        let mut guesses = Vec::new();
+        let mut passes: [Vec<f64>; 4] = Default::default();
+        for _ in 0..rounds {
+            passes[0].push(self.decode(1)?.recip());
+            let Bench { engine, inputs, .. } = self;
+            for (count, times) in passes.iter_mut().enumerate().skip(1) {
+                for made in 0..count {
+                    let mut seen = inputs[0].clone();
+                    seen.truncate(held + 1 + made);
+                    let start = Instant::now();
+                    engine.guess(0, &seen, vocab, 1, [])?.context("the model has no drafter that runs here")?;
+                    guesses.push(start.elapsed().as_secs_f64());
+                }
+                let start = Instant::now();
+                engine.snapshot(0, Phase::Decode)?;
+                let piece = Piece { slot: 0, inputs: &inputs[0], end: held + 1 + count, outputs: 1 + count };
+                engine.forward(Phase::Decode, Want::Greedy, [piece])?;
+                engine.rewind(0, held + count)?;
+                times.push(start.elapsed().as_secs_f64());
+                engine.rewind(0, held)?;
+            }
+        }
+        let [plain, checks @ ..] = passes.map(|times| Spread::of(times).median);
+        Ok(DraftCosts { guess: Spread::of(guesses).median / plain, checks: checks.map(|time| time / plain) })
+    }
+
     fn time(&mut self, phase: Phase, count: usize, step: usize, want: Want) -> Result<f64> {
         for slot in 0..self.inputs.len() {
             if self.engine.rewind(slot, self.depth)? < self.depth {
@@ -89,6 +120,17 @@ impl Bench {
             self.engine.forward(phase, want, pieces)?;
         }
     }
+}
+
+/// In passes over one token.
+pub struct DraftCosts {
+    pub guess: f64,
+    /// A pass with one guess, with two and with three, and taking the last of them back.
+    pub checks: [f64; 3],
+}
+
+impl DraftCosts {
+    pub const ROOM: usize = 5;
 }
 
 /// The median of some measurements, and their range.

@@ -71,7 +71,7 @@ impl Weights {
 
     /// Gives the model the companion that `settings` name, or else its own unless they name a draft model. No engine
     /// may have been made of it yet.
-    pub(crate) fn add_companion(&mut self, settings: &Settings) -> Result<()> {
+    pub fn add_companion(&mut self, settings: &Settings) -> Result<()> {
         let companion = match &settings.draft_model {
             Some(path) => {
                 let open = |mmap| Gguf::open(path, mmap).kind(ErrorKind::InvalidModel);

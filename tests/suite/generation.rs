@@ -149,4 +149,7 @@ fn an_mtp_block_and_an_assistant_are_often_right_and_change_no_token() {
         }
     }
     pudu(["-m", &assistant, "-p", "a"]).fails_with("with this as its draft model: see -md");
+    let timed = ["bench", "-m", &tiny("draft/gemma4"), "-p", "0", "-n", "0", "-r", "1", "-t", "1", "--json"];
+    let costs = pudu([&timed[..], &["-md", &assistant]].concat()).json();
+    assert!(costs["guess_cost"].as_f64().unwrap() > 0.0 && costs["check_costs"][2].as_f64().unwrap() > 0.0);
 }
