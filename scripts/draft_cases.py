@@ -2,7 +2,7 @@
 """Write models/tiny/draft: models with a drafter that is often right, and the drafters' logits.
 
     draft_cases.py models       # needs numpy and gguf
-    draft_cases.py llama.cpp    # the MTP block's logits; needs what peer.py needs
+    draft_cases.py llama.cpp    # the MTP blocks' logits; needs what peer.py needs
     draft_cases.py transformers # the assistant's, with its sparse head and its whole one; needs torch and transformers
 
 Random layers would never agree. So these models go mostly by their last token, which their drafters see too. Each file
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from random_model import SHAPES, Builder, Shape
+from random_model import SHAPES, Builder, Setting, Shape
 
 import gguf
 
@@ -29,6 +29,7 @@ GUESSES = 3
 
 SMALL: dict[str, Any] = {"heads": 2, "kv_heads": 1, "ffn": 32, "vocab": 288}
 QWEN = replace(SHAPES["qwen35"], **SMALL, tied=False, mtp=1)
+QWEN_WITH_EXPERTS = replace(SHAPES["qwen35moe"], **SMALL, width=32, experts=4, mtp=1)
 GEMMA = replace(SHAPES["gemma4-lean"], **SMALL, tied=False)
 ASSISTANT = replace(GEMMA, width=32, tied=True, period=4, shared=4, per_layer=0, target=GEMMA.width, centroids=18)
 CHOSEN_CENTROIDS = 6
@@ -41,6 +42,10 @@ class Planted(Builder):
     def __init__(self, name: str, shape: Shape, given: dict[str, np.ndarray]) -> None:
         super().__init__(str(FOLDER / f"{name}.gguf"), shape, "f16", seed=len(name), pure=False)
         self.given = given
+
+    def key(self, name: str, value: Setting) -> None:
+        # As published. Under the usual tiny cap a model would sample from far flatter odds than its assistant.
+        super().key(name, 30.0 if name == "final_logit_softcapping" else value)
 
     def metadata(self) -> None:
         super().metadata()
@@ -77,6 +82,7 @@ def models() -> None:
     joining = np.hstack([np.eye(width), noise(width, width, 0.15)])
     given = {"token_embd": noise(vocab, width, width**0.5), f"blk.{QWEN.layers}.nextn.eh_proj": joining}
     Planted("qwen35", QWEN, given).write()
+    Planted("qwen35moe", QWEN_WITH_EXPERTS, {}).write()
 
     ordering, centroids = rng.permutation(vocab), noise(ASSISTANT.centroids, narrow, 2)
     head, narrowing = noise(vocab, narrow, 2), noise(narrow, width, 1)
@@ -135,9 +141,10 @@ def from_llama_cpp() -> None:
 
     import peer
 
-    with tempfile.NamedTemporaryFile(suffix=".gguf") as wide:
-        peer.widen(str(FOLDER / "qwen35.gguf"), wide.name)
-        np.save(FOLDER / "qwen35.npy", mtp_logits(Path(wide.name)))
+    for name in ("qwen35", "qwen35moe"):
+        with tempfile.NamedTemporaryFile(suffix=".gguf") as wide:
+            peer.widen(str(FOLDER / f"{name}.gguf"), wide.name)
+            np.save(FOLDER / f"{name}.npy", mtp_logits(Path(wide.name)))
 
 
 # Parts of GGUF's names, and transformers' words for them.

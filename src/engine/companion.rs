@@ -104,7 +104,7 @@ impl Engine {
                 if companion.has_cache() {
                     let joined = &mut desk.joined[row * 2 * width..][..2 * width];
                     if let Some(embedding) = sequence.inputs.embedding(position) {
-                        joined[..width].copy_from_slice(embedding);
+                        joined[..width].copy_from_slice(&embedding[..width]);
                     }
                     match sequence.trail.get(position) {
                         Some(hidden) => joined[width..].copy_from_slice(hidden),

@@ -91,6 +91,7 @@ fn assert_matches(weights: &Weights, reference: &str, placements: &[(usize, Opti
 fn on_the_cpu_the_logits_are_those_of_the_references() {
     let cpu = [(0, None)];
     assert_matches(&qwen(), "qwen35.npy", &cpu);
+    assert_matches(&open(file("qwen35moe.gguf"), None).unwrap(), "qwen35moe.npy", &cpu);
     let target = part_of("qwen35.gguf", |name| !name.starts_with("blk.4."));
     let block = part_of("qwen35.gguf", |name| name.starts_with("blk.4.") || !name.starts_with("blk."));
     assert!(open(target.path().into(), None).unwrap().model.companion.is_none());
@@ -105,6 +106,7 @@ fn on_the_cpu_the_logits_are_those_of_the_references() {
 fn on_opencl_the_logits_are_those_of_the_references() {
     let placements = [(1, None), (99, None), (99, Some(DecodeOn::Cpu))];
     assert_matches(&qwen(), "qwen35.npy", &placements);
+    assert_matches(&open(file("qwen35moe.gguf"), None).unwrap(), "qwen35moe.npy", &placements[..2]);
     assert_matches(&gemma(), "gemma4-assistant.npy", &placements);
     let whole = part_of("gemma4-assistant.gguf", |name| !name.starts_with("masked_embd"));
     let weights = open(file("gemma4.gguf"), Some(whole.path().into())).unwrap();
@@ -141,6 +143,30 @@ fn a_draft_has_the_same_bits_after_a_rejection_a_checkpoint_a_copy_and_a_prompt_
         // The assistant needs only a row with an output, and so its state is not worth keeping.
         assert_eq!(engine.guess(2, &ids(19), VOCAB, 1, []).unwrap().is_some(), has_cache);
         assert_eq!(draft(&mut engine, 2, &ids(24)), expected, "after a checkpoint");
+    }
+}
+
+#[test]
+fn an_assistant_whose_caches_lie_on_two_devices_is_left_out_with_a_note() {
+    let mut weights = gemma();
+    // Without its layers that share a cache, a cut can fall between the two that have one.
+    let model = Arc::get_mut(&mut weights.model).unwrap();
+    model.layers.truncate(2);
+    model.embedding.per_layer = None;
+    model.layers.iter_mut().for_each(|layer| layer.per_layer = None);
+    let mut engine = Engine::new(&weights, &Settings { gpu_layers: Some(2), ..settings(1) }, &mut |_| {}).unwrap();
+    assert!(engine.notes().iter().any(|note| note.starts_with("the draft model is not used")));
+    engine.forward(Phase::Prompt, Want::Greedy, [Piece { slot: 0, inputs: &ids(3), end: 3, outputs: 1 }]).unwrap();
+    assert!(!engine.runs_companion() && engine.guess(0, &ids(4), VOCAB, 1, []).unwrap().is_none());
+}
+
+#[test]
+fn the_memory_budget_counts_a_companion() {
+    for (name, with) in [("qwen35.gguf", qwen()), ("gemma4.gguf", gemma())] {
+        let without = Weights::open(&file(name).into(), &Settings::default(), &mut |_| {}).unwrap();
+        let [with, without] = [with, without].map(|weights| Engine::new(&weights, &settings(1), &mut |_| {}).unwrap());
+        assert!(with.least_memory() > without.least_memory(), "{name}");
+        assert_eq!(with.growth(0, 64) > without.growth(0, 64), name == "qwen35.gguf");
     }
 }
 

@@ -133,20 +133,15 @@ fn a_draft_model_changes_no_token_and_draws_with_the_same_random_numbers() {
 }
 
 #[test]
-fn an_mtp_block_and_an_assistant_are_often_right_and_change_no_token() {
+fn an_mtp_block_drafts_unasked_and_an_assistant_as_the_draft_model() {
     let assistant = tiny("draft/gemma4-assistant");
     for (model, drafter) in [("draft/qwen35", &[][..]), ("draft/gemma4", &["-md", &assistant])] {
         // The penalty keeps the text from repeating itself, and so leaves the lookup nothing to find.
-        let flags = ["-p", "314159", "-n", "60", "--presence-penalty", "50", "--logprobs", "0"];
-        for temperature in ["0", "0.8"] {
-            let flags = [&flags[..], &["--temp", temperature], drafter].concat();
-            let alone = answer(model, &[&flags[..], &["--no-speculate"]].concat());
-            let helped = answer(model, &flags);
-            assert_eq!(helped["logprobs"], alone["logprobs"], "{model} at {temperature}");
-            assert_eq!(alone["drafted_tokens"], 0);
-            let [accepted, drafted] = ["accepted_tokens", "drafted_tokens"].map(|key| helped[key].as_u64().unwrap());
-            assert!(0 < accepted && accepted <= drafted, "{model}: {accepted} of {drafted} guesses were right");
-        }
+        let flags = [&["-p", "314159", "--temp", "0", "--presence-penalty", "50", "--logprobs", "0"], drafter].concat();
+        let alone = answer(model, &[&flags[..], &["--no-speculate"]].concat());
+        let drafted = answer(model, &flags);
+        assert_eq!(drafted["logprobs"], alone["logprobs"], "{model}");
+        assert!(alone["drafted_tokens"] == 0 && drafted["drafted_tokens"] != 0, "{model}");
     }
     pudu(["-m", &assistant, "-p", "a"]).fails_with("with this as its draft model: see -md");
     let timed = ["bench", "-m", &tiny("draft/gemma4"), "-p", "0", "-n", "0", "-r", "1", "-t", "1", "--json"];

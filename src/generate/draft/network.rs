@@ -36,6 +36,11 @@ impl Network {
         self.model.as_ref().map_or(0, |model| model.memory)
     }
 
+    #[cfg(test)]
+    pub fn cheap(self) -> Network {
+        Network { share: 0.01, ..self }
+    }
+
     pub fn release(&mut self) {
         if let Some(model) = &mut self.model {
             model.release();

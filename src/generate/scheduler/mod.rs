@@ -37,6 +37,8 @@ pub struct Scheduler {
     tenancies: Vec<Tenancy>,
     pub network: Option<Network>,
     pub pace: Option<Pace>,
+    /// Whether drafts may go by the clock.
+    is_timed: bool,
     pub eyes: Eyes,
     /// Stays set if a callback panics, which leaves the answers somewhere inside a step.
     in_step: bool,
@@ -131,6 +133,7 @@ impl Scheduler {
             tenancies,
             network: None,
             pace: None,
+            is_timed: true,
             eyes: Eyes::default(),
             in_step: false,
         }
@@ -196,8 +199,8 @@ impl Scheduler {
             pace.record(rows, start.elapsed());
         }
         // Where a pass's size can change its logits, timings must not decide it, or a seed would not repeat a run.
-        let time =
-            (self.running.len() == 1 && phase == Phase::Decode && engine.decodes_exactly()).then(|| start.elapsed());
+        let is_timed = self.is_timed && engine.decodes_exactly();
+        let time = (is_timed && self.running.len() == 1 && phase == Phase::Decode).then(|| start.elapsed());
 
         let mut first = 0;
         for running in &mut self.running {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::engine::tests::{MIXERS, settings, weights};
+use crate::engine::tests::{MIXERS, path, settings, weights};
 use crate::engine::{Settings, Weights};
 use crate::generate::{Completion, Preparer, Prompt, Request};
 use crate::text::Tokenizer;
@@ -19,11 +19,14 @@ struct Rig {
 
 impl Rig {
     fn new(family: &str, settings: &Settings) -> Rig {
-        let weights = weights(family);
+        let mut weights = weights(family);
+        let network = Network::load(&mut weights, settings).unwrap();
         let engine = Engine::new(&weights, settings, &mut |_| {}).unwrap();
         let preparer =
             Preparer::new(&"".into(), &weights, Tokenizer::new(&weights.gguf).unwrap(), &engine, settings).unwrap();
-        let scheduler = Scheduler::new(engine.slots());
+        // At these sizes a guess costs as much as a pass, so by the clock a network would hardly ever draft.
+        let is_timed = network.is_none();
+        let scheduler = Scheduler { network: network.map(Network::cheap), is_timed, ..Scheduler::new(engine.slots()) };
         Rig { weights, engine, preparer, scheduler, tokens: BTreeMap::new(), finished: BTreeMap::new() }
     }
 
@@ -71,8 +74,9 @@ fn bits(completion: &Completion) -> Vec<(u32, u32)> {
 
 #[test]
 fn answers_that_come_and_go_at_random_equal_their_solo_runs() {
-    for (family, seed) in MIXERS.into_iter().zip(0..) {
-        let mut rig = Rig::new(family, &settings(3));
+    for (family, seed) in MIXERS.into_iter().chain(["../draft/qwen35", "../draft/gemma4"]).zip(0..) {
+        let draft_model = (family == "../draft/gemma4").then(|| path("../draft/gemma4-assistant").into());
+        let mut rig = Rig::new(family, &Settings { draft_model, ..settings(3) });
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut requests: Vec<(Ticket, Request)> = Vec::new();
         for _ in 0..120 {
@@ -106,6 +110,25 @@ fn answers_that_come_and_go_at_random_equal_their_solo_runs() {
             assert_eq!(got.len(), rig.tokens.get(ticket).map_or(0, Vec::len));
         }
         assert!(rig.finished.values().filter(|completion| completion.cached_tokens > 0).count() > 2, "{family}");
+    }
+}
+
+#[test]
+fn an_mtp_block_and_an_assistant_are_often_right_and_change_no_bit() {
+    for (family, draft) in [("../draft/qwen35", None), ("../draft/gemma4", Some("../draft/gemma4-assistant"))] {
+        let mut rig = Rig::new(family, &Settings { draft_model: draft.map(|name| path(name).into()), ..settings(1) });
+        let mut alone = Rig::new(family, &Settings { no_speculation: true, ..settings(1) });
+        assert!(rig.engine.runs_companion() && !alone.engine.runs_companion());
+        for temperature in [0.0, 0.8] {
+            let mut request = rig.request([3, 1, 4, 1, 5, 9], 56);
+            request.sampling.temperature = temperature;
+            // The text then does not repeat itself, which leaves the lookup nothing to find.
+            request.sampling.presence_penalty = 50.0;
+            let completion = rig.answer(&request);
+            assert_eq!(bits(&completion), alone.solo(&request), "{family} at {temperature}");
+            let Completion { accepted_tokens: right, drafted_tokens: all, .. } = completion;
+            assert!(right >= 8 && right < all, "{family} at {temperature}: {right} of {all} guesses were right");
+        }
     }
 }
 
