@@ -50,6 +50,26 @@ add_model() {
     add_words "$flag" "$kept/${1##*/}"
 }
 
+# Takes --lora or --lora-scaled and its list. A scale that is a word of its own follows as it is.
+add_adapters() {
+    local items item scale kept
+    IFS=, read -ra items <<<"$2"
+    for item in "${items[@]}"; do
+        scale=
+        if [[ $1 == --lora-scaled && $item =~ ^(.*)(:[-+.0-9eE]+)$ ]]; then
+            item=${BASH_REMATCH[1]}
+            scale=${BASH_REMATCH[2]}
+        fi
+        if is_on_host "$item"; then
+            [[ -f $item ]] || fail "$item is not a GGUF file."
+            inputs+=("$item")
+            keep models "$item"
+            item=$kept/${item##*/}
+        fi
+        add_words "$1" "$item$scale"
+    done
+}
+
 add_file() {
     local flag=$1 source=$2 target=$RUN/${#inputs[@]}/${2##*/}
     if ! is_on_host "$source"; then
@@ -108,6 +128,7 @@ add_option() {
         -m | -model) add_model "$2" ;;
         -md | -model-draft) add_model "$2" -md ;;
         -embedding-model) add_model "$2" --embedding-model ;;
+        -lora | -lora-scaled) add_adapters "-$name" "$2" ;;
         -hf | -hfr | -hf-repo) repository=$2 ;;
         -hff | -hf-file) download=(--hf-file "$2") ;;
         -prompts | -f | -file)

@@ -46,7 +46,7 @@ pub use backend::opencl::Fp16;
 pub use backend::opencl::phone_programs;
 pub use backend::qnn::{Backend as QnnBackend, Options as Qnn};
 pub use embed::{Embedder, Overflow, Passage, PassageReader};
-pub use engine::{DecodeOn, Placement, Settings};
+pub use engine::{Adapter, DecodeOn, Placement, Settings};
 pub use error::{Error, ErrorKind, Setting};
 pub use generate::{
     Cancel, Completion, Constraint, Event, Generation, Logprob, Perplexity, Preparer, Prompt, Reasoning, Request,

@@ -43,6 +43,9 @@ fn decoding_allocates_nothing_on_several_threads_with_drafts_or_beside_others() 
             settings.key_cache = pudu::CacheType::Q8_0;
             settings.value_cache = pudu::CacheType::Q8_0;
         }
+        if family == "llama" && sequences == 1 {
+            settings.adapters.push(pudu::Adapter::new(tiny("lora/llama-all"), 0.1));
+        }
         let mut session = Session::load(tiny(&format!("{folder}/{family}")), &settings).unwrap();
         // One family spends its tokens on a thought, and another on an answer that could have had one.
         session.set_chat_template("<think>{{ messages[0].content }}{{ '<think>' if enable_thinking }}").unwrap();

@@ -6,9 +6,11 @@
 #define GATE 3     // activation(even row) * odd row
 
 #define FINISH_PARAMETERS                                                                              \
-    int rows, global const float *bias, int mode, float a, float b, global float *out,                 \
-        int out_stride, int out_offset, global const float *factors, int factor_stride, int factor_offset
-#define FINISH rows, bias, mode, a, b, out, out_stride, out_offset, factors, factor_stride, factor_offset
+    int rows, global const float *bias, int bias_stride, int bias_offset, int mode, float a, float b,  \
+        global float *out, int out_stride, int out_offset, global const float *factors, int factor_stride, \
+        int factor_offset
+#define FINISH                                                                                         \
+    rows, bias, bias_stride, bias_offset, mode, a, b, out, out_stride, out_offset, factors, factor_stride, factor_offset
 
 // The logit of the normal distribution's share below y, as src/backend/normal.rs has it.
 INLINE float2 normal_logit(float2 y) {
@@ -20,7 +22,7 @@ INLINE float2 normal_logit(float2 y) {
 INLINE void finish(FINISH_PARAMETERS, int token, int row, float2 y) {
     if (row >= rows) return;
     bool both = row + 1 < rows;
-    if (bias) y += vload2(0, bias + row);
+    if (bias) y += vload2(0, bias + (token * bias_stride + bias_offset + row));
     out += token * out_stride + out_offset;
     if (mode == ADD) {
         y = ((float2)(out[row], out[row + both]) + a * y) * b;

@@ -88,8 +88,12 @@ impl<'a> Loader<'a> {
         let vocab = weights.rows("token_embd")?;
         let tokens = weights.matrix("token_embd", vocab, *width)?;
         let layers = (0..self.layers).map(|index| layer(&Block::new(self, index))).collect::<Result<_>>()?;
-        let output =
-            if weights.has("output") { weights.linear("output", vocab, *width)? } else { tokens.clone().into() };
+        let output = if weights.has("output") {
+            weights.linear("output", vocab, *width)?
+        } else {
+            // In training, an adapter for the table leaves the head alone.
+            weights.adapt("output.weight", tokens.clone())?.into()
+        };
         Ok(Model {
             width: *width,
             trained_context: self.context,

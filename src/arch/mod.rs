@@ -1,5 +1,6 @@
 //! Turns a GGUF file into a [`Model`], reading each family as llama.cpp does.
 
+mod adapters;
 mod block;
 mod companion;
 mod experts;
@@ -32,6 +33,7 @@ mod qwen35_mtp;
 mod qwen3vl;
 mod smollm3;
 
+pub use adapters::Adapters;
 pub use companion::{is_companion, own_companion, separate_companion};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -138,12 +140,19 @@ const USUAL: Family = Family {
 
 /// The result has passed [`Model::validate`], and accounts for every tensor and every key of RoPE and attention.
 pub fn load(gguf: &Gguf) -> Result<Model> {
+    load_adapted(gguf, Adapters::default())
+}
+
+/// The same, and it accounts for every tensor of the `adapters` too.
+pub fn load_adapted(gguf: &Gguf, adapters: Adapters) -> Result<Model> {
     let family = family(gguf)?;
     ensure!(gguf.tensors().next().is_some(), "the file holds no weights, at most a vocabulary");
-    let loader = Loader::new(gguf, family)?;
+    let mut loader = Loader::new(gguf, family)?;
+    loader.weights.adapters = adapters.into();
     let mut model = (family.load)(&loader)?;
     pooler::attach(&loader, &mut model)?;
     loader.weights.check_all_known()?;
+    loader.weights.check_adapters()?;
     unread::check(&loader, &model)?;
     model.validate()?;
     Ok(model)
@@ -167,7 +176,7 @@ fn family(gguf: &Gguf) -> Result<&'static Family> {
         (Some("mmproj" | "clip-vision" | "projector"), _) | (_, Some("clip")) => {
             bail!("this is a vision projector (mmproj), not a language model: use the model file published beside it")
         }
-        (Some("adapter"), _) => bail!("this is a LoRA adapter, not a model: merge it into its base model first"),
+        (Some("adapter"), _) => bail!("this is a LoRA adapter, not a model: give it as an adapter to its base model"),
         (Some("imatrix"), _) => bail!("this is an importance matrix for quantising, not a model"),
         _ if is_companion(gguf) => {
             let fault = "this file only drafts for another model: run that one, with this as its draft model";

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Family;
+use super::{Adapters, Family};
 use crate::gguf::{Gguf, Tensor, quoted};
 use crate::model::{Linear, Matrix, Norm};
 
@@ -18,11 +18,22 @@ pub struct Weights<'a> {
     /// Goes before every name: nothing, or `blk.N.`.
     prefix: String,
     known: Rc<RefCell<HashSet<&'a str>>>,
+    /// The known tensors that play no part.
+    skipped: Rc<RefCell<HashSet<&'a str>>>,
+    pub adapters: Rc<Adapters>,
 }
 
 impl<'a> Weights<'a> {
     pub fn new(gguf: &'a Gguf, family: &'static Family, epsilon: f32) -> Weights<'a> {
-        Weights { gguf, family, epsilon, prefix: String::new(), known: Rc::default() }
+        Weights {
+            gguf,
+            family,
+            epsilon,
+            prefix: String::new(),
+            known: Rc::default(),
+            skipped: Rc::default(),
+            adapters: Rc::default(),
+        }
     }
 
     pub fn of_layer(&self, layer: usize) -> Weights<'a> {
@@ -54,15 +65,17 @@ impl<'a> Weights<'a> {
 
     /// Accepts tensors that play no part.
     pub fn skip(&self, stems: &[&str]) {
-        stems.iter().for_each(|stem| _ = self.has(stem));
+        let tensors = stems.iter().filter_map(|stem| self.find(&format!("{stem}.weight")));
+        self.skipped.borrow_mut().extend(tensors.map(|tensor| tensor.name.as_str()));
     }
 
     pub fn skip_layers(&self, layers: std::ops::Range<usize>) {
         let layer_of = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok();
         let names = self.gguf.tensors().map(|tensor| tensor.name.as_str());
-        self.known
-            .borrow_mut()
-            .extend(names.filter(|name| layer_of(name).is_some_and(|layer| layers.contains(&layer))));
+        for name in names.filter(|name| layer_of(name).is_some_and(|layer| layers.contains(&layer))) {
+            self.known.borrow_mut().insert(name);
+            self.skipped.borrow_mut().insert(name);
+        }
     }
 
     /// A tensor that nobody asked for stands for a computation that we would leave out.
@@ -71,6 +84,16 @@ impl<'a> Weights<'a> {
             Some(tensor) => bail!("tensor {} is unknown to the {} family", quoted(&tensor.name), self.family.name),
             None => Ok(()),
         }
+    }
+
+    pub fn check_adapters(&self) -> Result<()> {
+        self.adapters.check_all_applied(&self.skipped.borrow())
+    }
+
+    /// `matrix` with what the adapters have for the tensor `name`, and no other's.
+    pub fn adapt(&self, name: &str, matrix: Matrix) -> Result<Matrix> {
+        let low_rank = self.adapters.low_rank(name, matrix.rows(), matrix.columns())?;
+        Ok(matrix.adapted(low_rank))
     }
 
     /// A small tensor, decoded. `name` is whole, and `dims` are in the file's order.
@@ -92,7 +115,8 @@ impl<'a> Weights<'a> {
 
     pub fn matrix(&self, stem: &str, rows: usize, columns: usize) -> Result<Matrix> {
         let tensor = self.shaped(&format!("{stem}.weight"), &[columns, rows])?;
-        Matrix::new(tensor.kind, rows, columns, tensor.data.clone()).with_context(|| format!("tensor {}", tensor.name))
+        let matrix = Matrix::new(tensor.kind, rows, columns, tensor.data.clone());
+        self.adapt(&tensor.name, matrix.with_context(|| format!("tensor {}", tensor.name))?)
     }
 
     pub fn linear(&self, stem: &str, rows: usize, columns: usize) -> Result<Linear> {
@@ -134,7 +158,8 @@ impl<'a> Weights<'a> {
 
     pub fn norm(&self, stem: &str, size: usize) -> Result<Norm> {
         let centred = self.family.centred_norms;
-        let weight = self.floats(&format!("{stem}.weight"), &[size])?;
+        let mut weight = self.floats(&format!("{stem}.weight"), &[size])?;
+        self.adapters.adapt_norm(&format!("{}{stem}.weight", self.prefix), &mut weight)?;
         let bias = centred.then(|| self.floats(&format!("{stem}.bias"), &[size])).transpose()?;
         Ok(Norm { centred, weight, bias, epsilon: self.epsilon })
     }

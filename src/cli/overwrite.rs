@@ -49,6 +49,9 @@ fn inputs() -> MutexGuard<'static, Vec<FileId>> {
 
 pub fn check_arguments(arguments: &ArgMatches) -> Result<()> {
     let paths = |id: &str| -> Vec<PathBuf> {
+        if let Ok(Some(adapters)) = arguments.try_get_many::<pudu::Adapter>(id) {
+            return adapters.map(|adapter| adapter.path.clone()).collect();
+        }
         let is_path = id == SCHEMA || arguments.try_get_many::<PathBuf>(id).is_ok();
         let values = arguments.try_get_raw(id).ok().flatten().filter(|_| is_path);
         values.into_iter().flatten().map(PathBuf::from).collect()

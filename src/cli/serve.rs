@@ -109,6 +109,7 @@ fn load_embedder(args: &Args, path: &Path, name: String) -> Result<(Embedder, Em
     settings.pooling = args.pooling;
     // Beside a chat model, -c is that one's.
     settings.context = settings.context.filter(|_| args.embedding_model.is_none());
+    settings.adapters.retain(|_| args.embedding_model.is_none());
     let embedder = Embedder::load(path, &settings)?;
     embedder.reader().tokenizer().prepare()?;
 

@@ -28,7 +28,7 @@ pub(crate) use encoder::Encoder;
 pub use inputs::{Arrangement, EMBEDDED, Embedded, Inputs};
 pub use pass::{MOST_BEST, Piece, Want};
 pub use placement::Placement;
-pub use settings::{DecodeOn, Settings};
+pub use settings::{Adapter, DecodeOn, Settings};
 pub use weights::Weights;
 
 use std::sync::Arc;
@@ -61,6 +61,7 @@ pub struct Engine {
     watch: Watch,
     /// The fingerprint of a companion that came in a file of its own.
     companions_file: Option<[u8; 32]>,
+    adapters_digest: Vec<u8>,
     layout: Layout,
     /// What each layer remembers.
     shapes: Vec<StateShape>,
@@ -134,6 +135,7 @@ impl Engine {
         }
         Ok(Engine {
             watch: weights.watch(),
+            adapters_digest: weights.adapters_digest.clone(),
             companions_file: weights.companions_file.as_ref().map(Gguf::fingerprint),
             shapes: layout.shapes(&model),
             stages: Some(stages),

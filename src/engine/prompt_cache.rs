@@ -87,7 +87,7 @@ impl Engine {
         if self.model.companion.as_ref().is_some_and(|companion| companion.has_cache()) {
             hash.update(self.companions_file.unwrap_or_default());
         }
-        hash.finalize().into()
+        hash.chain_update(&self.adapters_digest).finalize().into()
     }
 }
 

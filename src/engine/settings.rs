@@ -63,6 +63,8 @@ pub struct Settings {
     /// The most tokens that an image becomes, which bounds its time and memory. By default
     /// [`crate::vision::DEFAULT_MAX_TOKENS`]; 0 is as many as the model's maker gives it.
     pub image_max_tokens: Option<usize>,
+    /// LoRA adapters for the model. Their effects add up.
+    pub adapters: Vec<Adapter>,
     /// Bytes of the available memory that another model is going to need.
     pub(crate) reserved_memory: u64,
     /// Read all of the head for every token, and keep no coarse copy of it in the cache folder. It changes only the speed.
@@ -73,6 +75,29 @@ pub struct Settings {
     pub single_prompt: bool,
     /// Where chat templates run. By default on a thread of this process, which bounds less: see `docs/text.md`.
     pub template_sandbox: Option<std::sync::Arc<dyn crate::text::Sandbox>>,
+}
+
+/// A LoRA adapter.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with a path")]
+#[non_exhaustive]
+pub struct Adapter {
+    /// A GGUF file in llama.cpp's form.
+    pub path: PathBuf,
+    /// What its effect is multiplied by. It was trained at 1.
+    #[serde(default = "as_trained")]
+    pub scale: f32,
+}
+
+fn as_trained() -> f32 {
+    1.0
+}
+
+impl Adapter {
+    /// The file at `path`, with its effect multiplied by `scale`.
+    pub fn new(path: impl Into<PathBuf>, scale: f32) -> Adapter {
+        Adapter { path: path.into(), scale }
+    }
 }
 
 /// Where generation runs when the prompt runs on the GPU.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::budget::mib;
-use super::{Layout, Settings};
+use super::{Adapter, Layout, Settings};
 use crate::error::Classify;
 use crate::gguf::{Gguf, Source, Watch};
 use crate::model::{Experts, Model};
@@ -19,6 +19,8 @@ pub struct Weights {
     pub notes: Vec<String>,
     /// Where the model's companion came in a file of its own.
     pub(crate) companions_file: Option<Gguf>,
+    /// Empty without adapters.
+    pub(super) adapters_digest: Vec<u8>,
 }
 
 impl Weights {
@@ -35,6 +37,24 @@ impl Weights {
 
     /// Maps the file, or reads it where that is asked for or faster. While it reads, `progress` nears 1.
     pub fn open(source: &Source, settings: &Settings, progress: &mut dyn FnMut(f32)) -> Result<Weights> {
+        let plain = Weights::open_plain(source, settings, progress)?;
+        if settings.adapters.is_empty() {
+            return Ok(plain);
+        }
+        let mut adapters = arch::Adapters::default();
+        for Adapter { path, scale } in &settings.adapters {
+            let name = path.display().to_string();
+            let fault = format!("{name}: an adapter's scale must be a finite number, not {scale}");
+            ensure!(scale.is_finite(), ErrorKind::InvalidSettings.error(fault));
+            let file = Gguf::open(path, !settings.no_mmap).kind(ErrorKind::InvalidModel)?;
+            adapters.add(name.clone(), file, *scale, &plain.gguf).context(name).kind(ErrorKind::InvalidModel)?;
+        }
+        let adapters_digest = adapters.digest();
+        let model = arch::load_adapted(&plain.gguf, adapters).kind(ErrorKind::InvalidModel)?;
+        Ok(Weights { model: Arc::new(model), adapters_digest, ..plain })
+    }
+
+    fn open_plain(source: &Source, settings: &Settings, progress: &mut dyn FnMut(f32)) -> Result<Weights> {
         let mut load = |mmap: bool| {
             let weights = Gguf::load(source, mmap, progress).and_then(|gguf| Weights::of(gguf).context(source.name()));
             anyhow::Ok(weights.kind(ErrorKind::InvalidModel)?)
@@ -66,7 +86,8 @@ impl Weights {
 
     /// The model that `gguf` holds.
     pub fn of(gguf: Gguf) -> Result<Weights> {
-        Ok(Weights { model: Arc::new(arch::load(&gguf)?), gguf, notes: Vec::new(), companions_file: None })
+        let model = Arc::new(arch::load(&gguf)?);
+        Ok(Weights { model, gguf, notes: Vec::new(), companions_file: None, adapters_digest: Vec::new() })
     }
 
     /// Gives the model the companion that `settings` name, or else its own unless they name a draft model. No engine

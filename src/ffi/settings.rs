@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::status::{Fault, Status};
-use crate::{CacheType, DecodeOn, Pooling, Settings};
+use crate::{Adapter, CacheType, DecodeOn, Pooling, Settings};
 
 /// Cancelling and closing wait for the pass under way. Much shorter passes would slow a phone's prefill.
 const LONGEST_PASS: Duration = Duration::from_secs(1);
@@ -30,6 +30,7 @@ pub struct LoadSettings {
     cache_folder: Option<PathBuf>,
     draft_model: Option<PathBuf>,
     no_speculation: Option<bool>,
+    adapters: Option<Vec<Adapter>>,
     no_mmap: Option<bool>,
     whole_head: Option<bool>,
     pub pooling: Option<Pooling>,
@@ -59,6 +60,7 @@ impl LoadSettings {
             cache_folder: self.cache_folder.clone(),
             draft_model: self.draft_model.clone(),
             no_speculation: self.no_speculation.unwrap_or(false),
+            adapters: self.adapters.clone().unwrap_or_default(),
             no_mmap: self.no_mmap.unwrap_or(false),
             whole_head: self.whole_head.unwrap_or(false),
             pooling: self.pooling,

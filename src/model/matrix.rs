@@ -1,9 +1,11 @@
 //! A weight matrix, left in the format and the place that the file has it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
+use super::LowRank;
 use crate::mapping::Bytes;
 use crate::quant::Type;
 
@@ -14,6 +16,8 @@ pub struct Matrix {
     rows: usize,
     columns: usize,
     data: Bytes,
+    /// What adapters add to the weights in `data`.
+    low_rank: Option<Arc<LowRank>>,
 }
 
 impl Matrix {
@@ -21,7 +25,15 @@ impl Matrix {
         ensure!(rows > 0 && columns > 0, "a matrix of {rows} by {columns} is empty");
         let size = kind.bytes_for(columns).and_then(|row| row.checked_mul(rows));
         ensure!(size == Some(data.len()), "{} bytes are not a {kind} matrix of {rows} by {columns}", data.len());
-        Ok(Matrix { kind, rows, columns, data })
+        Ok(Matrix { kind, rows, columns, data, low_rank: None })
+    }
+
+    pub fn adapted(self, low_rank: Option<LowRank>) -> Matrix {
+        Matrix { low_rank: low_rank.map(Arc::new), ..self }
+    }
+
+    pub fn low_rank(&self) -> Option<&LowRank> {
+        self.low_rank.as_deref()
     }
 
     /// Random weights of magnitude near 1, for self-checks. `columns` must be whole blocks.
@@ -53,8 +65,12 @@ impl Matrix {
         &self.data[row * self.row_bytes()..][..self.row_bytes()]
     }
 
+    /// With what adapters add to it.
     pub fn decode_row(&self, row: usize, out: &mut [f32]) {
         self.kind.decode(self.row(row), out);
+        if let Some(low_rank) = &self.low_rank {
+            low_rank.add_row(row, out);
+        }
     }
 
     /// Some rows as a matrix of their own, with no copy: how fused tensors are taken apart.
@@ -63,7 +79,8 @@ impl Matrix {
             .then(|| self.data.slice(rows.start * self.row_bytes()..rows.end * self.row_bytes()))
             .flatten()
             .with_context(|| format!("rows {rows:?} are not in a matrix of {}", self.rows))?;
-        Matrix::new(self.kind, rows.len(), self.columns, data)
+        let low_rank = self.low_rank().map(|low_rank| low_rank.view(rows.clone())).transpose()?;
+        Ok(Matrix::new(self.kind, rows.len(), self.columns, data)?.adapted(low_rank))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod companion;
 mod experts;
+mod low_rank;
 mod matrix;
 mod mixer;
 mod pooler;
@@ -9,6 +10,7 @@ mod validate;
 
 pub use companion::{Clusters, Companion};
 pub use experts::{Expert, Experts, Gating, Router, Scoring, SharedExpert};
+pub use low_rank::LowRank;
 pub use matrix::{Clamps, Linear, Matrix};
 pub use mixer::{
     Attention, Axial, DeltaNet, KeyValue, KeyValueSource, Mixer, Pairing, Rope, ShortConv, Temperature, Tweaks,

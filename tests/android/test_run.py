@@ -108,6 +108,12 @@ class Run(Connected):
         for args in (("--file=it's a prompt.txt",), ("-f", "/dev/stdin"), ()):
             self.assertEqual(self.output(self.android("run", "tokenize", "-m", MODEL, *args, stdin=PROMPT)), expected)
 
+    def test_adapters_arrive_with_their_scales(self) -> None:
+        first, second = (ROOT / f"models/tiny/lora/llama-{name}.gguf" for name in ("all", "query-value"))
+        args = ("-m", ROOT / "models/tiny/arch/llama.gguf", "-p", "a", "-n", 12, "--seed", 1, "--lora", first)
+        scaled = ("--lora-scaled", f"{first}:0.5,{second}:2", "--lora-scaled", second, "-1")
+        self.assertEqual(self.output(self.android("run", *args, *scaled)), self.direct(*args, *scaled))
+
     def test_with_a_prompt_the_standard_input_is_left_alone(self) -> None:
         loop = ["sh", "-c", '"$@" >/dev/null && cat', "sh", ROOT / "android/run", "tokenize", "-m", MODEL, "-p", "a"]
         self.assertEqual(self.output(self.call(list(loop), "next line", self.env)), "next line")

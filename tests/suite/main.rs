@@ -1,5 +1,6 @@
 //! The tests of the binary and of the public API, in one program to save link time.
 
+mod adapters;
 mod api;
 mod bad_files;
 mod chat;

@@ -41,6 +41,11 @@ fn biases_fused_tensors_odd_sizes_and_values_beyond_f16_come_out_right() {
 }
 
 #[test]
+fn adapters_are_added_once_to_its_products() {
+    crate::adapters::hold_against_llama_cpp(&[&["-t", "1", "--qnn", "htp", "--qnn-dir", &libraries("htp")]]);
+}
+
+#[test]
 fn the_cpu_library_takes_only_floats() {
     assert!(check("type/f32", "cpu", &["-b", "20"], &[]).0.stderr.contains(": 14 on QNN cpu, 1 on the CPU"));
     assert!(check("type/q4_0", "cpu", &[], &[]).0.stderr.contains(": 0 on QNN cpu, 15 on the CPU"));

@@ -30,6 +30,9 @@ data class ModelDescriptor @JvmOverloads constructor(val fd: Int, val offset: Lo
 /** Which of a text's tokens its embedding comes from: all, the first or the last. */
 enum class Pooling { MEAN, CLS, LAST }
 
+/** A LoRA adapter in GGUF, whose effect is multiplied by [scale]. */
+data class LoraAdapter @JvmOverloads constructor(val path: String, val scale: Double = 1.0)
+
 /**
  * What to load, and how. It needs either [modelPath] or [modelDescriptor].
  *
@@ -43,6 +46,7 @@ enum class Pooling { MEAN, CLS, LAST }
  *   block. It changes only the speed.
  * @property speculate Without it nothing guesses ahead, and a model's own MTP block is not loaded.
  * @property pooling Replaces an embedding model's own. Any other model then embeds, and no longer answers.
+ * @property adapters LoRA adapters for the model. Their effects add up.
  */
 data class EngineConfig @JvmOverloads constructor(
     val modelPath: String? = null,
@@ -56,6 +60,7 @@ data class EngineConfig @JvmOverloads constructor(
     val draftModelPath: String? = null,
     val speculate: Boolean = true,
     val pooling: Pooling? = null,
+    val adapters: List<LoraAdapter> = emptyList(),
 ) {
     init {
         require((modelPath == null) != (modelDescriptor == null)) { "give either modelPath or modelDescriptor" }
@@ -72,6 +77,7 @@ data class EngineConfig @JvmOverloads constructor(
         "batch" to batch,
         "chat_template" to chatTemplate,
         "draft_model" to draftModelPath,
+        "adapters" to adapters.map { mapOf("path" to it.path, "scale" to it.scale) },
         "no_speculation" to true.takeUnless { speculate },
         "pooling" to pooling?.name?.lowercase(),
     )

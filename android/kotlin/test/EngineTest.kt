@@ -10,6 +10,7 @@ import pudu.FileException
 import pudu.InvalidModelException
 import pudu.InvalidRequestException
 import pudu.InvalidSettingsException
+import pudu.LoraAdapter
 import pudu.ModelChangedException
 import pudu.ModelDescriptor
 import pudu.PromptTooLongException
@@ -85,6 +86,7 @@ class EngineTest : WithEngine() {
         assertContains(missing.message!!, "missing 🦌.gguf")
         assertFailsWith<FileException> { using(EngineConfig(model, draftModelPath = "missing.gguf")) {} }
         assertFailsWith<InvalidModelException> { using(EngineConfig("pudu.aar")) {} }
+        assertFailsWith<InvalidModelException> { using(EngineConfig(model, adapters = listOf(LoraAdapter(model)))) {} }
         assertFailsWith<InvalidSettingsException> { using(EngineConfig(model, maxNumTokens = -1)) {} }
         assertFailsWith<TemplateException> { using(EngineConfig(model, chatTemplate = "{%")) {} }
         assertFailsWith<PromptTooLongException> { using(EngineConfig(model, maxNumTokens = 2)) { it.complete("🦌") } }

@@ -108,11 +108,12 @@ impl Activations {
 
     fn writer(&self, kernels: &'static dyn Kernels, tokens: usize, readers: &[&Linear], cut: Cut) -> Writer {
         let wanted = |form| readers.iter().any(|reader| scaling(reader) == form);
+        let adapted = readers.iter().any(|reader| reader.weight.low_rank().is_some());
         let postponed = matches!(cut, Cut::Bands) && wanted(Some(Scaling::Block));
         Writer {
             kernels,
             tokens,
-            floats: self.always_floats || wanted(None) || postponed,
+            floats: self.always_floats || wanted(None) || adapted || postponed,
             by_group: wanted(Some(Scaling::Group)),
             by_block: wanted(Some(Scaling::Block)) && !postponed,
         }

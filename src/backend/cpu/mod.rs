@@ -1,6 +1,7 @@
 //! The CPU back end: int8 kernels on weights that stay in the mapping, run by a team of threads.
 
 mod activations;
+mod adapters;
 mod attention;
 mod buffer;
 mod cache;

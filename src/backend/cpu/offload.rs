@@ -2,6 +2,7 @@
 
 use anyhow::{Error, Result};
 
+use super::adapters::Reduced;
 use super::kernel::{BAND, Input, Sums};
 use crate::backend::Accelerator;
 use crate::model::Linear;
@@ -25,7 +26,10 @@ struct Product {
 
 /// The products that a phase need not compute.
 #[derive(Clone, Copy)]
-pub struct Ready<'a>(&'a [Product]);
+pub struct Ready<'a> {
+    products: &'a [Product],
+    pub reduced: &'a Reduced,
+}
 
 impl Offload {
     pub fn multiply<'a>(&mut self, linears: impl IntoIterator<Item = &'a Linear>, input: Input) -> Ready<'_> {
@@ -42,7 +46,7 @@ impl Offload {
                 count += 1;
             }
         }
-        Ready(&self.results[..count])
+        Ready { products: &self.results[..count], ..Ready::NONE }
     }
 
     /// What became of the pass.
@@ -51,13 +55,17 @@ impl Offload {
     }
 }
 
-impl Ready<'_> {
-    pub const NONE: Ready<'static> = Ready(&[]);
+impl<'a> Ready<'a> {
+    pub const NONE: Ready<'static> = Ready { products: &[], reduced: Reduced::NONE };
+
+    pub fn with(self, reduced: &'a Reduced) -> Ready<'a> {
+        Ready { reduced, ..self }
+    }
 
     /// Fills `sums` with one band of `linear` for each token, if its product is here.
     pub fn fill(self, linear: &Linear, band: usize, sums: &mut [Sums]) -> bool {
         let address = std::ptr::from_ref(linear).addr();
-        let Some(product) = self.0.iter().find(|product| product.linear == address) else { return false };
+        let Some(product) = self.products.iter().find(|product| product.linear == address) else { return false };
         for (sums, row) in sums.iter_mut().zip(product.values.chunks(linear.weight.rows())) {
             let row = &row[band * BAND..];
             *sums = std::array::from_fn(|index| row.get(index).copied().unwrap_or(0.0));

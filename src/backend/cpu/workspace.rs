@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::activations::{Activations, Cut};
+use super::adapters::Reduced;
 use super::clamped::{self, clamp};
 use super::kernel::{self, BAND, Curve, Input, Kernels, MAX_QUERIES, MAX_TILE, Quantised, Scaling, Sums, vector};
 use super::offload::{Offload, Ready};
@@ -86,6 +87,7 @@ pub struct Workspace {
     pub input: Activations,
     pub spare: Activations,
     pub offload: Offload,
+    reduced: Reduced,
 }
 
 impl Workspace {
@@ -97,7 +99,14 @@ impl Workspace {
         };
         let team = Team::new((0..threads).map(scratch).collect::<Result<_>>()?, |thread| topology.cores_for(thread));
         let activations = || Activations::new(sizes.batch, sizes.columns);
-        Ok(Workspace { kernels, team, input: activations()?, spare: activations()?, offload: Offload::default() })
+        Ok(Workspace {
+            kernels,
+            team,
+            input: activations()?,
+            spare: activations()?,
+            offload: Offload::default(),
+            reduced: Reduced::default(),
+        })
     }
 
     /// The most that one for `sizes` can come to hold.
@@ -140,6 +149,7 @@ impl Workspace {
         let (kernels, input, width) = (self.kernels, self.input.input(), SharedRow::width(linears));
         let out = &mut out[..input.tokens * width];
         let ready = self.offload.multiply(linears.iter().copied(), input);
+        let ready = ready.with(self.reduced.fill(kernels, &mut self.team, linears.iter().copied(), input));
         self.team.for_each(Grid::columns(out, width, BAND), |mut tile, Scratch { product, sums, .. }| {
             let (mut index, mut band) = (0, tile.columns().start / BAND);
             while let Some(later) = band.checked_sub(linears[index].weight.rows().div_ceil(BAND)) {
@@ -187,7 +197,9 @@ impl Workspace {
     pub fn gate(&mut self, first: &Linear, curve: Curve, factor: Factor, reader: &Linear) {
         let (kernels, input) = (self.kernels, self.input.input());
         let second = if let Factor::Product(second) = factor { Some(second) } else { None };
-        let ready = self.offload.multiply([first].into_iter().chain(second), input);
+        let linears = [first].into_iter().chain(second);
+        let ready = self.offload.multiply(linears.clone(), input);
+        let ready = ready.with(self.reduced.fill(kernels, &mut self.team, linears, input));
         let (writer, grids) = self.spare.prepare(kernels, input.tokens, &[reader], Cut::Bands);
         self.team.for_each(grids, |part, Scratch { product, sums: [sums, factors], .. }| {
             let (columns, band) = (part.0.columns(), part.0.columns().start / BAND);
@@ -246,6 +258,7 @@ pub fn multiply<'a>(
         kernels.product(&linear.weight, band, input, scratch, sums);
     }
     let sums = &mut sums[..input.tokens];
+    ready.reduced.add(kernels, linear, band, scratch, sums);
     if let Some(bias) = &linear.bias {
         sums.iter_mut().for_each(|sums| vector::add(sums, &bias[band * BAND..]));
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::buffer::{Buffer, UNIT};
+use super::buffer::{Buffer, Rows, UNIT};
 use super::context::Context;
 use crate::model::{Linear, Matrix};
 use crate::quant::{Codebook, Type};
@@ -138,16 +138,21 @@ fn codebook(kind: Type) -> Vec<u8> {
 
 pub fn device_bytes(matrix: &Matrix) -> usize {
     let tiles = matrix.rows().div_ceil(TILE) * Layout::of(matrix.kind()).tile_bytes(matrix.columns());
-    codebook(matrix.kind()).len() + tiles
+    // Up to four matrices share a launch, and there each has room for the ranks of all.
+    let added = matrix.low_rank().map_or(0, |change| device_bytes(&change.down) + 4 * change.up.data().len());
+    codebook(matrix.kind()).len() + tiles + added
 }
 
 /// Rows of one type in one buffer: what one launch multiplies.
+#[derive(Clone)]
 pub struct Part {
     pub kind: Type,
     /// Which rows of all that were uploaded together.
     pub rows: Range<usize>,
     pub weights: Buffer,
     pub bias: Option<Buffer>,
+    /// In place of `bias`, a bias for each token, and for all the rows that were uploaded together.
+    pub token_biases: Option<Rows>,
 }
 
 /// The order in which the rows of several matrices with the same columns become one matrix.
@@ -198,7 +203,7 @@ pub fn upload_rows(
             let biased = rows.iter().any(|(linear, _)| linear.bias.is_some());
             let bias = biased.then(|| Buffer::of(context, &biases.collect::<Vec<f32>>())).transpose()?;
             let first = parts.last().map_or(0, |part: &Part| part.rows.end);
-            parts.push(Part { kind, rows: first..first + rows.len(), weights, bias });
+            parts.push(Part { kind, rows: first..first + rows.len(), weights, bias, token_biases: None });
         }
     }
     Ok(parts)

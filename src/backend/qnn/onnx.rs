@@ -24,7 +24,7 @@ fn floats(matrix: &Matrix, divisor: f32) -> Message {
     let (rows, columns) = (matrix.rows(), matrix.columns());
     let (mut transposed, mut weights) = (vec![0.0; rows * columns], vec![0.0; columns]);
     for row in 0..rows {
-        matrix.decode_row(row, &mut weights);
+        matrix.kind().decode(matrix.row(row), &mut weights);
         transposed[row..].iter_mut().step_by(rows).zip(&weights).for_each(|(out, weight)| *out = weight / divisor);
     }
     let weights = tensor("weights", FLOAT, &[columns, rows], bytemuck::cast_slice(&transposed));

@@ -82,7 +82,7 @@ fn compile(provider: &Provider, matrix: &Matrix) -> Result<Vec<u8>> {
     let mut row = vec![0.0; matrix.columns()];
     let mut longest = 0.0;
     for index in 0..matrix.rows() {
-        matrix.decode_row(index, &mut row);
+        matrix.kind().decode(matrix.row(index), &mut row);
         let length = length(&row);
         ensure!(length.is_finite(), "its weights are not finite: the model is damaged");
         longest = length.max(longest);
@@ -109,7 +109,7 @@ pub fn verify(matrix: &Matrix, input: &[f32], out: &[f32]) -> Result<f32> {
     let mut weights = vec![0.0; columns];
     let mut squares = vec![(0.0, f64::MIN_POSITIVE); input.len() / columns];
     for row in (0..rows).rev().step_by(rows.div_ceil(VERIFIED_ROWS)) {
-        matrix.decode_row(row, &mut weights);
+        matrix.kind().decode(matrix.row(row), &mut weights);
         for ((token, out), (error, size)) in input.chunks(columns).zip(out.chunks(rows)).zip(&mut squares) {
             let terms = token.iter().zip(&weights).map(|(&value, &weight)| f64::from(value) * f64::from(weight));
             let (sum, spread) = terms.fold((0.0, 0.0), |(sum, spread), term| (sum + term, spread + term * term));

@@ -1,5 +1,6 @@
 //! The flags that several subcommands share, resolved into typed settings.
 
+mod adapters;
 mod answer;
 mod escapes;
 mod ignored;

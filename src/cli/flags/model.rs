@@ -10,6 +10,7 @@ use pudu::import;
 use pudu::vision::ProjectorSource;
 use pudu::{CacheType, DecodeOn, Fp16, Isa, Qnn, QnnBackend, Settings};
 
+use super::adapters::Adapters;
 use super::ignored::Ignored;
 use crate::cli::console::Bar;
 use crate::cli::overwrite;
@@ -85,6 +86,8 @@ impl Gpu {
 pub struct Loading {
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    adapters: Adapters,
     /// Read the file into memory instead of mapping it
     #[arg(long)]
     no_mmap: bool,
@@ -140,6 +143,7 @@ impl Loading {
         settings.decode_on = self.decode_on;
         settings.cpu_expert_layers = if self.cpu_moe { usize::MAX } else { self.n_cpu_moe };
         settings.isa = self.isa;
+        settings.adapters = self.adapters.all();
         settings.no_mmap = self.no_mmap;
         settings.whole_head = self.whole_head;
         settings.template_sandbox = crate::cli::process::sandbox();

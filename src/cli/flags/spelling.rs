@@ -43,7 +43,14 @@ pub fn respell(mut root: Command, arguments: impl Iterator<Item = OsString>) -> 
         let is_value = |next: &OsString| {
             range.min_values() > 0 || range.takes_values() && next.as_encoded_bytes().first() != Some(&b'-')
         };
-        let value = value.map(OsString::from).or_else(|| arguments.next_if(is_value));
+        let mut value = value.map(OsString::from).or_else(|| arguments.next_if(is_value));
+        // Its earlier form has the scale as a word of its own.
+        let is_scale = |next: &OsString| next.to_str().is_some_and(|next| next.parse::<f32>().is_ok());
+        if let Some(file) = value.as_mut().filter(|_| long_name(arg) == "lora-scaled")
+            && let Some(scale) = arguments.next_if(is_scale)
+        {
+            file.extend([OsString::from(":"), scale]);
+        }
         // `-h` and `--help` differ.
         let mut joined = OsString::from(if flag == "-h" { flag.into() } else { format!("--{}", long_name(arg)) });
         if let Some(value) = value {
@@ -119,6 +126,7 @@ mod tests {
             ("--top_p|1|-p|a\\n|-e", "--top-p=1|--prompt=a\n|--escape"),
             ("-e|-p|a\\n|--no-escape", "--escape|--prompt=a\\n|--no-escape"),
             ("bench|-p|512|-r|3|-q", "bench|--prompt-tokens=512|--runs=3|--quiet"),
+            ("--lora-scaled|a|-0.5|--lora_scaled|b:2|-n|1", "--lora-scaled=a:-0.5|--lora-scaled=b:2|--predict=1"),
             ("convert|-o|-ngl|--|-hf", "convert|--output=-ngl|--|-hf"),
         ] {
             assert_eq!(respelt(line).unwrap(), expected);

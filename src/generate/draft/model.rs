@@ -33,6 +33,7 @@ impl DraftModel {
         let gpu_layers = Some(if on_gpu { usize::MAX } else { 0 });
         let mut settings =
             Settings { gpu_layers, decode_on: None, qnn: None, sequences: None, batch: None, ..settings.clone() };
+        settings.adapters.clear();
         let weights = Weights::open(&path.into(), &settings, &mut |_| {})?;
         check_vocabulary(&weights, target).with_context(|| path.display().to_string())?;
         let context = weights.model.trained_context.min(LONGEST_CONTEXT);

@@ -24,9 +24,9 @@ use pruner::{MOST_PRUNED, Pruner};
 /// A smaller head comes from the processor's cache.
 const SMALLEST_PRUNED: usize = 8 << 20;
 
-/// The size of the head's coarse copy, if one would pay.
+/// The size of the head's coarse copy, if one would pay. It cannot bound what an adapter adds.
 pub fn coarse_head_bytes(model: &Model) -> Option<usize> {
-    let head = &model.head.as_ref()?.output.weight;
+    let head = Some(&model.head.as_ref()?.output.weight).filter(|head| head.low_rank().is_none())?;
     let whole = head.data().len();
     Some(copy::file_bytes(head)).filter(|&coarse| whole >= SMALLEST_PRUNED && 4 * coarse <= 3 * whole)
 }

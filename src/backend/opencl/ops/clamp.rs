@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::product::{Finish, finishing_of};
 use super::{Pass, Step};
-use crate::backend::opencl::buffer::Rows;
+use crate::backend::opencl::buffer::{Buffer, Rows};
 use crate::backend::opencl::kernel::{Kernel, arguments};
 use crate::backend::opencl::program::Program;
 
@@ -29,7 +29,7 @@ impl Clamp<'_> {
         let Clamp { x, first, columns: [from, to, count], bounds } = self;
         let [least, most] = bounds.unwrap_or([f32::MIN, f32::MAX]);
         let mut fixed = arguments![x, x.stride(), from, least, most].to_vec();
-        fixed.extend(finishing_of(&(to..to + count), None, finish, out));
+        fixed.extend(finishing_of(&(to..to + count), arguments![None::<&Buffer>, 0usize, 0usize], finish, out));
         let mut kernel = Kernel::new(program, &fixed)?;
         Ok(Box::new(move |pass| kernel.launch([first(pass), pass.rows.start], [pass.rows.len(), 1])))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::prepare::{Addition, Prepared, Source};
-use crate::backend::opencl::buffer::{Buffer, Rows};
+use crate::backend::opencl::buffer::Rows;
 use crate::backend::opencl::kernel::{Argument, Kernel, arguments};
 use crate::backend::opencl::program::Program;
 use crate::backend::opencl::weights::Part;
@@ -53,24 +53,29 @@ impl Finish<'_> {
 }
 
 /// The arguments that `kernels/include/finish.cl` takes.
-fn finishing<'a>(part: &'a Part, finish: Finish<'a>, out: &'a Rows) -> [Argument<'a>; 11] {
-    finishing_of(&part.rows, part.bias.as_ref(), finish, out)
+fn finishing<'a>(part: &'a Part, finish: Finish<'a>, out: &'a Rows) -> Vec<Argument<'a>> {
+    let bias = match &part.token_biases {
+        Some(rows) => arguments![rows, rows.stride(), part.rows.start],
+        None => arguments![part.bias.as_ref(), 0usize, 0usize],
+    };
+    finishing_of(&part.rows, bias, finish, out)
 }
 
-/// The same for these `rows` of a matrix.
+/// The same for these `rows` of a matrix. `bias` is a buffer, its stride from token to token, and where the rows start.
 pub fn finishing_of<'a>(
     rows: &Range<usize>,
-    bias: Option<&'a Buffer>,
+    bias: [Argument<'a>; 3],
     finish: Finish<'a>,
     out: &'a Rows,
-) -> [Argument<'a>; 11] {
+) -> Vec<Argument<'a>> {
     let (mode, [a, b]) = finish.parameters();
     let first = if let Finish::Gate(_) = finish { rows.start / 2 } else { rows.start };
     let (factors, stride, offset) = match finish {
         Finish::Activate(_, Some((rows, offset))) => (Some(&rows.buffer), rows.stride(), offset + first),
         _ => (None, 0, 0),
     };
-    arguments![rows.len(), bias, mode, a, b, out, out.stride(), first, factors, stride, offset]
+    let rest = arguments![mode, a, b, out, out.stride(), first, factors, stride, offset];
+    [&arguments![rows.len()][..], &bias, &rest].concat()
 }
 
 /// One part of a matrix, bound to its input and output. It is given the rows to multiply, and the row of the output

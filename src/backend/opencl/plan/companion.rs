@@ -2,16 +2,16 @@
 
 use anyhow::Result;
 
+use super::adapters::Uploaded;
 use super::{Builder, Course};
 use crate::backend::Span;
 use crate::backend::opencl::buffer::Rows;
 use crate::backend::opencl::ops::product::Finish;
-use crate::backend::opencl::weights::Part;
 use crate::model::Companion;
 
 impl<'a> Builder<'a> {
     /// Follows the target's course. `targets_head` is on the device already.
-    pub(super) fn companion(&mut self, companion: &'a Companion, targets_head: &[Part]) -> Result<Course> {
+    pub(super) fn companion(&mut self, companion: &'a Companion, targets_head: &Uploaded) -> Result<Course> {
         let joined = Rows::new(&self.device.context, self.span.batch, companion.input.weight.columns())?;
         self.hidden = Rows::new(&self.device.context, self.span.batch, companion.model.width)?;
         self.first_hidden = self.hidden.clone();
@@ -25,7 +25,7 @@ impl<'a> Builder<'a> {
             self.layer(index, None)?;
         }
         let own_head = (!companion.shares_head).then(|| self.upload_head()).transpose()?;
-        self.course(joined, None, own_head.as_deref().unwrap_or(targets_head))
+        self.course(joined, None, own_head.as_ref().unwrap_or(targets_head))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Turns a model's layers into steps, with their weights uploaded and their kernels bound.
 
+mod adapters;
 mod companion;
 mod experts;
 mod images;
@@ -14,6 +15,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use adapters::Uploaded;
+
 use super::buffer::{Buffer, Rows};
 use super::device::Device;
 use super::ops::prepare::{Addition, Format, Prepared, Source, upload_norm};
@@ -22,7 +25,6 @@ use super::ops::table::Table;
 use super::ops::{self, Step};
 use super::program::{Operation, Program};
 use super::tuning::FusedTile;
-use super::weights::Part;
 use super::{recipes, weights};
 use crate::backend::Span;
 use crate::model::{Activation, Clamps, Companion, FeedForward, Ffn, Head, Model, Norm};
@@ -164,6 +166,9 @@ enum Use {
     Unclamped,
     ClampedInput,
     UnclampedOutput,
+    /// An input times the first half of the adapters, and that times the second.
+    Reduced,
+    Adapted,
     /// Never written.
     Zeros,
     /// A router's.
@@ -265,12 +270,12 @@ impl Builder<'_> {
         Ok(inner)
     }
 
-    fn upload_head(&self) -> Result<Vec<Part>> {
-        self.model.head.as_ref().map_or(Ok(Vec::new()), |head| self.upload(&[&head.output], Finish::PLAIN))
+    fn upload_head(&self) -> Result<Uploaded> {
+        self.model.head.as_ref().map_or(Ok(Uploaded::default()), |head| self.upload(&[&head.output], Finish::PLAIN))
     }
 
     /// Takes the steps so far, and ends them with the final norm and the head, whose weights are `parts`.
-    fn course(&mut self, hidden: Rows, per_layer: Option<Rows>, parts: &[Part]) -> Result<Course> {
+    fn course(&mut self, hidden: Rows, per_layer: Option<Rows>, parts: &Uploaded) -> Result<Course> {
         let (norm, normed) = self.final_norm()?;
         let head = self.model.head.as_ref().map(|head| self.head(head, parts)).transpose()?;
         let steps = std::mem::take(&mut self.steps);
@@ -297,7 +302,7 @@ impl Builder<'_> {
         Ok((Source { x: &self.hidden, addition: None, norm: Some(&norm) }.copy(&program, &normed)?, normed))
     }
 
-    fn head(&mut self, head: &Head, parts: &[Part]) -> Result<HeadSteps> {
+    fn head(&mut self, head: &Head, parts: &Uploaded) -> Result<HeadSteps> {
         let context = &self.device.context;
         // A companion guesses one row at a time.
         let rows = if self.first_index == 0 { head_rows(self.model, self.span) } else { 1 };

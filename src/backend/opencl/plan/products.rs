@@ -90,15 +90,14 @@ impl Builder<'_> {
         Ok(())
     }
 
-    pub(super) fn upload(&self, linears: &[&Linear], finish: Finish) -> Result<Vec<Part>> {
+    pub(super) fn parts(&self, linears: &[&Linear], order: Order) -> Result<Vec<Part>> {
         let context = &self.device.context;
-        let order = if let Finish::Gate(_) = finish { Order::Interleaved } else { Order::Stacked };
         let largest_image = if self.device.tuning.variant.images { context.info.largest_image } else { usize::MAX };
         weights::upload(context, linears, order, context.info.largest_buffer.min(largest_image))
     }
 
-    /// `out_row` says where the result for the first token of a pass goes.
-    pub(super) fn product(
+    /// As [`Builder::product`], without adapters.
+    pub(super) fn plain_product(
         &mut self,
         parts: &[Part],
         (x, norm): Input,
