@@ -82,7 +82,7 @@ fn if_understood<'de, D: Deserializer<'de>>(saved: D) -> Result<Option<Tuning>, 
 
 fn path(weights: &Weights, settings: &Settings) -> Result<PathBuf> {
     let isa = settings.isa.unwrap_or_else(Isa::best);
-    let model: String = weights.gguf.fingerprint()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    let model = system::hex(&weights.gguf.fingerprint()[..16]);
     Ok(system::cache_dir(settings.cache_folder.as_deref())?
         .join(format!("plan-{model}-{isa}-{}.json", Threads::detect().prefill)))
 }

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use super::hub::{Hub, RemoteFile, hex};
+use super::hub::{Hub, RemoteFile};
 use super::{Progress, choice, inside, task};
-use crate::system;
+use crate::system::{self, hex};
 
 const LISTING: &str = "listing.json";
 const LOCK: &str = "lock";

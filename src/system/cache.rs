@@ -23,6 +23,11 @@ pub fn cache_dir(chosen: Option<&Path>) -> Result<PathBuf> {
     }
 }
 
+/// How a hash is written, in a file's name and on the hub.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// Whether a file of the cache is one that pudu derived. `PUDU_CACHE` may be a folder that has other things in it.
 pub fn is_named_by_hash(file: &Path) -> bool {
     let name = file.file_name().unwrap_or_default().as_encoded_bytes();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::{cache_dir, write_atomically};
+use super::{cache_dir, hex, write_atomically};
 
 pub struct CacheFile {
     key: [u8; 32],
@@ -18,7 +18,7 @@ impl CacheFile {
     /// `identity` is everything that the content depends on.
     pub fn new(cache: Option<&Path>, folder: &str, identity: &[&str]) -> CacheFile {
         let key: [u8; 32] = Sha256::digest([env!("CARGO_PKG_VERSION"), &identity.join("\0")].concat()).into();
-        let name: String = key[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        let name = hex(&key[..16]);
         let folder = cache_dir(cache).ok().map(|cache| cache.join(folder));
         let path = folder.filter(|folder| fs::create_dir_all(folder).is_ok()).map(|folder| folder.join(name));
         CacheFile { key, path }

@@ -13,7 +13,7 @@ mod threads;
 
 pub use atomic::{remove_unfinished, write_atomically};
 pub use cache::cache_dir;
-pub(crate) use cache::is_named_by_hash;
+pub(crate) use cache::{hex, is_named_by_hash};
 pub use cache_file::CacheFile;
 pub(crate) use calls::major_faults;
 pub use calls::{free_space, is_on_fuse, local_time, lock, try_lock};

@@ -77,7 +77,7 @@ impl Device {
             hash.update(operation.sources.concat());
         }
         hash.update(format!("{:?}", self.departures.lock().unwrap_or_else(PoisonError::into_inner)));
-        let hash: String = hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        let hash = crate::system::hex(&hash.finalize()[..16]);
         format!("{}, kernels {hash}", self.identity())
     }
 

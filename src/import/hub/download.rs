@@ -10,8 +10,9 @@ use sha2::Digest;
 
 use super::header::HeaderWatch;
 use super::request::{Passing, header};
-use super::{Hub, RemoteFile, hex};
+use super::{Hub, RemoteFile};
 use crate::import::Progress;
+use crate::system::hex;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 const BUFFER_BYTES: usize = 1 << 17;

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::import::choice;
+use crate::text::Tokenizer;
 use crate::{arch, gguf};
 
 /// Enough to tell what else a file is, if it is no GGUF.
@@ -36,6 +37,10 @@ impl HeaderWatch {
         let Some(header) = gguf::Gguf::from_start(self.start.clone())? else { return Ok(true) };
         if self.names_family {
             arch::check_family(&header)?;
+            // A model that only drafts can do without one.
+            if header.metadata.get("tokenizer.ggml.model").is_some() {
+                Tokenizer::new(&header)?;
+            }
         }
         Ok(false)
     }

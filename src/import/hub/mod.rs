@@ -120,7 +120,3 @@ fn next_page(links: &str) -> Option<String> {
     let mut links = links.split('<').filter_map(|link| link.split_once('>'));
     links.find(|(_, about)| about.replace('"', "").contains("rel=next")).map(|(target, _)| target.to_owned())
 }
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}

@@ -13,8 +13,9 @@ use super::checkpoint::{Files, Source, WIDTH};
 use super::downloads::{Client, NAME, content, files, model_of};
 use super::server::{REPOSITORY, Reply, Server, honest};
 use super::{Tasks, assert_fails};
-use crate::import::hub::hex;
+use crate::gguf::{Metadata, Writer};
 use crate::import::{files_under, inventory};
+use crate::system::hex;
 
 fn put(path: PathBuf, bytes: impl AsRef<[u8]>) -> PathBuf {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -139,6 +140,18 @@ fn a_file_that_cannot_run_is_refused_at_its_header() {
     assert_fails(client.resolve_with(REPOSITORY, &mut tasks), "architecture \"mamba\" is not supported");
     // Half of this file is header.
     assert!(tasks.0[0].2 < 3 << 20, "{:?}", tasks.0);
+    assert!(listed(&client).is_empty());
+}
+
+#[test]
+fn so_is_a_file_whose_tokenizer_cannot_run() {
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", "llama");
+    metadata.set("tokenizer.ggml.model", "rwkv");
+    let mut model = Writer::new(Vec::new(), &metadata, &[]).unwrap().finish().unwrap();
+    model.resize(1 << 20, 0);
+    let client = Client::of([(NAME.to_owned(), model)].into(), |_, _| {});
+    assert_fails(client.resolve(""), "unsupported tokenizer \"rwkv\"");
     assert!(listed(&client).is_empty());
 }
 

@@ -8,7 +8,7 @@ use serde_json::json;
 use sha2::Digest;
 
 use super::checkpoint::Files;
-use crate::import::hub::hex;
+use crate::system::hex;
 
 pub const REPOSITORY: &str = "owner/model";
 const ENTRIES_PER_PAGE: usize = 2;

@@ -53,7 +53,7 @@ impl CoarseCopy {
         let key = basis.digest().chain_update(content).finalize();
         let folder = system::cache_dir(cache)?.join("heads");
         fs::create_dir_all(&folder)?;
-        let path = folder.join(key[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+        let path = folder.join(system::hex(&key[..16]));
         let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path)?;
         // Reading through FUSE at every token would cost more than the copy saves.
         ensure!(!system::is_on_fuse(&file), "the cache is on shared storage");
