@@ -36,9 +36,9 @@ is_on_host() {
 }
 
 add_model() {
-    local parts=("$1") flag=${2:--m} kept
+    local parts=("$1") flag=${2--m} kept
     if ! is_on_host "$1"; then
-        add_words "$flag" "$1"
+        add_words ${flag:+"$flag"} "$1"
         return
     fi
     [[ -f $1 ]] || fail "$1 is not a GGUF file. For a folder of safetensors, use convert first."
@@ -47,7 +47,7 @@ add_model() {
     fi
     inputs+=("${parts[@]}")
     keep models "${parts[@]}"
-    add_words "$flag" "$kept/${1##*/}"
+    add_words ${flag:+"$flag"} "$kept/${1##*/}"
 }
 
 # Takes --lora or --lora-scaled and its list. A scale that is a word of its own follows as it is.
@@ -186,6 +186,8 @@ prepare() {
             add_option "${1:0:2}" "${1:2}"
         elif [[ $subcommand == convert && -d $1 ]]; then
             add_checkpoint "$1"
+        elif [[ $subcommand == convert && -f $1 ]]; then
+            add_model "$1" ""
         elif (($# > 1)); then
             add_option "$1" "$2"
             $unknown || shift

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use pudu::import::{self, FileType};
 
 use super::console::Bar;
+use super::overwrite;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +29,7 @@ fn kind(name: &str) -> Result<FileType> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    overwrite::check_input(args.source.as_ref())?;
     let convert = if args.mmproj { import::convert_projector } else { import::convert };
     convert(&args.source, args.kind, &args.output, &mut Bar::default())?;
     note!("wrote {}", args.output.display());

@@ -1,5 +1,6 @@
 //! Gets models: a GGUF from a Hugging Face repository, or one converted from safetensors.
 
+mod adapter;
 mod address;
 mod choice;
 mod convert;
@@ -47,18 +48,18 @@ pub fn resolve_file(spec: &str, file: &str, progress: &mut dyn Progress) -> Resu
 
 /// Converts the safetensors in a folder or a repository, or a GGUF file, to a GGUF of this type.
 pub fn convert(source: &str, kind: FileType, out: &Path, progress: &mut dyn Progress) -> Result<()> {
-    convert_part(source, Checkpoint::open, kind, out, progress)
+    convert_part(source, open_model, kind, out, progress)
 }
 
 /// As [`convert`], for the model's image encoder.
 pub fn convert_projector(source: &str, kind: FileType, out: &Path, progress: &mut dyn Progress) -> Result<()> {
     ensure!(!choice::is_gguf(source), "a projector is made from a folder or a repository of safetensors");
-    convert_part(source, Checkpoint::projector, kind, out, progress)
+    convert_part(source, |folder, name, _| Checkpoint::projector(folder, name), kind, out, progress)
 }
 
 fn convert_part(
     source: &str,
-    open: fn(&Path, &str) -> Result<Checkpoint>,
+    open: fn(&Path, &str, &mut dyn Progress) -> Result<Checkpoint>,
     kind: FileType,
     out: &Path,
     progress: &mut dyn Progress,
@@ -67,7 +68,7 @@ fn convert_part(
     if path.is_dir() {
         let folder = path.canonicalize()?;
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
-        return open(&folder, &name).with_context(|| source.to_owned())?.write(kind, out, progress);
+        return open(&folder, &name, progress).with_context(|| source.to_owned())?.write(kind, out, progress);
     }
     let is_part = [".safetensors", ".json", ".bin"].iter().any(|end| source.ends_with(end)) && path.exists();
     ensure!(!is_part, "{source} is a file; give the folder that holds config.json and the safetensors");
@@ -80,10 +81,23 @@ fn convert_part(
         Address::parse(source, hub.endpoint()).and_then(|found| Repository::new(&cache, &found.repository));
     let repository = repository.with_context(|| format!("{source} is not a folder"))?;
     // The output is elsewhere, so it needs no room in the cache.
-    let pick = |snapshot: &mut Snapshot| fetch_checkpoint(snapshot, |_| 0);
+    let pick = |snapshot: &mut Snapshot| {
+        let paths = snapshot.paths();
+        match adapter::is_adapter(|name| paths.iter().any(|path| path == name)) {
+            true => snapshot.fetch(&convert::ADAPTER_FILES, 0),
+            false => fetch_checkpoint(snapshot, |_| 0),
+        }
+    };
     let folder = repository.cached(pick).map_or_else(|| gather(&repository, &hub, progress, pick), Ok);
     let folder = folder.with_context(|| format!("{source} is not a folder, so it was taken for a repository"))?;
-    open(&folder, repository.model()).with_context(|| source.to_owned())?.write(kind, out, progress)
+    open(&folder, repository.model(), progress).with_context(|| source.to_owned())?.write(kind, out, progress)
+}
+
+fn open_model(folder: &Path, name: &str, progress: &mut dyn Progress) -> Result<Checkpoint> {
+    match adapter::is_adapter(|file| folder.join(file).exists()) {
+        true => adapter::open(folder, name, progress),
+        false => Checkpoint::open(folder, name),
+    }
 }
 
 /// What a repository has to offer.
@@ -168,7 +182,7 @@ fn fetch_checkpoint(snapshot: &mut Snapshot, output_bytes: impl Fn(u64) -> u64) 
     let mut weights = convert::weight_files(&folder, listed(&convert::WEIGHTS))?;
     // sentence-transformers keeps the layers after the pooling in numbered folders.
     let is_module =
-        |path: &&String| path.starts_with(char::is_numeric) && path.ends_with(&format!("/{}", convert::WEIGHTS));
+        |path: &&String| path.trim_start_matches(char::is_numeric).strip_prefix("_Dense/") == Some(convert::WEIGHTS);
     weights.extend(paths.iter().filter(is_module).cloned());
     if snapshot.holds(&weights) {
         return Ok(folder);

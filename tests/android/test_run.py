@@ -184,6 +184,10 @@ class Run(Connected):
         self.direct(*args, "expected.gguf")
         self.assertEqual((self.home / "got.gguf").read_bytes(), (self.home / "expected.gguf").read_bytes())
         self.assert_refused(self.android("run", *args, "blob"), "input")
+        again = ("convert", "got.gguf", "--type", "f32", "-o")
+        self.output(self.android("run", *again, "wide.gguf"))
+        self.direct(*again, "expected.gguf")
+        self.assertEqual((self.home / "wide.gguf").read_bytes(), (self.home / "expected.gguf").read_bytes())
 
     def test_ctrl_c_ends_pudu_on_the_device_and_leaves_nothing(self) -> None:
         (self.home / "p.txt").write_text("a")

@@ -7,6 +7,7 @@ mod chat;
 mod command_line;
 mod conformance;
 mod constraint;
+mod convert;
 mod embed;
 mod families;
 mod generation;

@@ -21,14 +21,15 @@ pub struct Input<'a> {
 impl<'a> Input<'a> {
     pub fn read(folder: &'a Path, weights: Option<&'a Weights>) -> Result<Input<'a>> {
         let whole = Config::read(folder, "config.json")?.context("it has no config.json")?;
-        if let Some(quantisation) = whole.section("quantization_config")? {
-            let is_readable =
-                quantisation.value("quant_method").is_some_and(|method| method == "mxfp4" || method == "fp8");
-            ensure!(is_readable, "its weights are quantised already; convert the original model");
-            quantisation.only("weight_block_size", &[[fp8::SIDE; 2].into()])?;
-        }
         let text = whole.section("text_config")?.unwrap_or_else(|| whole.clone());
         Ok(Input { folder, whole, text, weights })
+    }
+
+    pub fn check_quantisation(&self) -> Result<()> {
+        let Some(settings) = self.whole.section("quantization_config")? else { return Ok(()) };
+        let is_readable = settings.value("quant_method").is_some_and(|method| method == "mxfp4" || method == "fp8");
+        ensure!(is_readable, "its weights are quantised already; convert the original model");
+        settings.only("weight_block_size", &[[fp8::SIDE; 2].into()])
     }
 
     /// A JSON file of the checkpoint; empty if there is none.

@@ -103,7 +103,7 @@ impl Mix {
         let is_vector = dims.iter().skip(1).all(|&size| size == 1);
         match data.kind() {
             // The model was trained in this type, so another would only be larger or worse.
-            Some(kind) if kind.name() == "MXFP4" => kind,
+            Some(Type::MXFP4) => Type::MXFP4,
             _ if self.file_type == FileType::F32 => Type::F32,
             kind if is_vector || named(&EXACT) => kind.unwrap_or(Type::F32),
             kind if named(&FLOAT) => kind.unwrap_or(Type::F16),
@@ -119,7 +119,7 @@ impl Mix {
         let value_number = self.value_layers.partition_point(|&earlier| earlier < layer);
         match main {
             Type::F32 | Type::F16 | Type::Q8_0 => main,
-            _ if name == self.head => Type::Q6_K,
+            _ if name == self.head || self.head == EMBEDDING && name == "per_layer_token_embd.weight" => Type::Q6_K,
             _ if self.has_eight_experts && (holds_values(name) || name.ends_with("attn_k.weight")) => Type::Q8_0,
             Type::Q4_K if self.has_eight_experts && name.ends_with("attn_output.weight") => Type::Q5_K,
             _ if is_mixed && holds_values(name) && gets_more(value_number, self.value_layers.len()) => Type::Q6_K,

@@ -1,5 +1,6 @@
 //! Turns a Hugging Face checkpoint into a GGUF, or a GGUF into one of another type, a few rows at a time.
 
+mod adapter;
 mod arrange;
 mod config;
 mod families;
@@ -17,6 +18,7 @@ mod vocabulary;
 mod weights;
 mod wordpiece;
 
+pub use adapter::{ADAPTER_FILES, base_of};
 pub use mix::FileType;
 pub use weights::weight_files;
 
@@ -61,7 +63,9 @@ type Describe = fn(&Input) -> Result<Description>;
 
 /// Reads everything but the weights, and refuses a model that would convert wrong.
 pub fn describe(folder: &Path) -> Result<Description> {
-    language_model(&Input::read(folder, None)?)
+    let input = Input::read(folder, None)?;
+    input.check_quantisation()?;
+    language_model(&input)
 }
 
 /// Whether the model in `folder` reads images, by an encoder that converts. It needs only config.json.
@@ -113,9 +117,13 @@ impl Checkpoint {
     fn described(folder: &Path, name: &str, describe: Describe) -> Result<Checkpoint> {
         let mut input = Input::read(folder, None)?;
         let files = weight_files(folder, folder.join(WEIGHTS).exists())?;
-        let mut weights = Weights::open(folder, &files)?;
+        let weights = Weights::open(folder, &files)?;
         input.weights = Some(&weights);
-        let mut model = describe(&input)?;
+        input.check_quantisation()?;
+        Checkpoint::assembled(folder, name, describe(&input)?, weights)
+    }
+
+    fn assembled(folder: &Path, name: &str, mut model: Description, mut weights: Weights) -> Result<Checkpoint> {
         for module in &model.modules {
             weights.add_module(folder, module)?;
         }

@@ -8,7 +8,7 @@ use super::table::{Pick, Wanted};
 use super::weights::{Stored, Weights};
 use crate::quant::Type;
 
-const BLOCK: usize = 32;
+const BLOCK: usize = Type::MXFP4.block_len();
 const CODE_BYTES: usize = BLOCK / 2;
 
 pub struct Mxfp4 {
@@ -23,7 +23,6 @@ pub struct Mxfp4 {
 impl Mxfp4 {
     pub fn find(Wanted { source, dims, rows: pick, .. }: Wanted, weights: &mut Weights) -> Result<Mxfp4> {
         let [columns, rows, experts] = dims[..].try_into()?;
-        ensure!(Type::from_id(39).is_some(), "pudu does not run MXFP4");
         ensure!(columns.is_multiple_of(BLOCK), "tensor {source}: rows of {columns} are not whole MXFP4 blocks");
         let blocks_per_row = columns / BLOCK;
         let pick = pick.unwrap_or_else(|| Pick::new(rows, |row| row));
@@ -54,6 +53,6 @@ impl Data for Mxfp4 {
     }
 
     fn kind(&self) -> Option<Type> {
-        Type::from_id(39)
+        Some(Type::MXFP4)
     }
 }

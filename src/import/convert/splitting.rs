@@ -7,6 +7,7 @@ use crate::gguf::quoted;
 use crate::text::split::{GPT2, GPT4O, LLAMA3, QWEN2, QWEN35, TEKKEN};
 
 const DIGIT: &str = r"\p{N}";
+const THREE_DIGITS: &str = r"\p{N}{1,3}";
 
 /// What stands for a space in a SentencePiece vocabulary.
 pub const SPACE: &str = "▁";
@@ -40,6 +41,10 @@ fn pattern_name(pre_tokenizer: &Value, whole_words: bool) -> Result<&'static str
         ([DIGIT, GPT2], false) => "smollm",
         ([LLAMA3], true) => "llama-bpe",
         ([LLAMA3], false) => "smaug-bpe",
+        // Once numbers are cut out, it is all one how many digits the second pattern takes.
+        ([THREE_DIGITS, second], _) if second.replace(r"|\p{N}+|", &format!("|{THREE_DIGITS}|")) == LLAMA3 => {
+            "minicpm5"
+        }
         ([QWEN2], false) => "stablelm2",
         ([QWEN35], false) => "qwen35",
         ([TEKKEN], true) => "tekken",

@@ -87,6 +87,7 @@ pub fn add(input: &Input, generation: &Config, model: &mut Description) -> Resul
     let folder = input.folder;
     let embedding = model.tensors.iter().find(|wanted| wanted.name == EMBEDDING);
     let size = embedding.context("the model has no embedding")?.dims[1];
+    let is_gemma4 = model.architecture.starts_with("gemma4");
     let metadata = &mut model.metadata;
     let mut tokenizer: Tokenizer = read_json(folder, "tokenizer.json")?.context("it has no tokenizer.json")?;
     let settings = input.file("tokenizer_config.json")?;
@@ -101,8 +102,7 @@ pub fn add(input: &Input, generation: &Config, model: &mut Description) -> Resul
         })
     });
     tokenizer.added_tokens.splice(0..0, listed);
-    let texts =
-        add_tokens(&tokenizer, size, model.architecture.starts_with("gemma4"), metadata).context("tokenizer.json")?;
+    let texts = add_tokens(&tokenizer, size, is_gemma4, metadata).context("tokenizer.json")?;
     let strips = tokenizer.model.byte_fallback && tokenizer.added_tokens.iter().any(|token| token.rstrip);
     model.name_needs = (strips && model.architecture == "phi3").then_some("phi-3");
 
@@ -137,7 +137,9 @@ pub fn add(input: &Input, generation: &Config, model: &mut Description) -> Resul
     {
         metadata.set(&format!("tokenizer.ggml.{key}_token_id"), id);
     }
-    metadata.set("tokenizer.ggml.add_bos_token", settings.get("add_bos_token")?.unwrap_or(leading.is_some()));
+    // Gemma 4 needs one, which its early tokenizers leave to the template.
+    let adds_bos = settings.get("add_bos_token")?.unwrap_or(leading.is_some()) || is_gemma4 && first("bos").is_some();
+    metadata.set("tokenizer.ggml.add_bos_token", adds_bos);
 
     if let Some(template) = chat_template(input, &settings)? {
         metadata.set("tokenizer.chat_template", template);

@@ -22,7 +22,7 @@ use crate::quant::Type;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// What heads and wrappers put before a model's names, in any number and order.
-const PREFIXES: &[&str] = &["model.", "transformer.", "language_model.", "text_model.", "bert."];
+const PREFIXES: &[&str] = &["base_model.", "model.", "transformer.", "language_model.", "text_model.", "bert."];
 /// Buffers that follow from the configuration, or that serve only 8-bit arithmetic.
 const BUFFERS: &[&str] = &["rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".activation_scale"];
 

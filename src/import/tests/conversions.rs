@@ -99,6 +99,43 @@ fn the_head_is_finer_than_q4_0_and_odd_rows_stay_floats() {
     assert_eq!(kinds(Source::gpt2(), FileType::F16, embeddings), [Type::F16, Type::F32, Type::F16]);
 }
 
+/// The layers are those that llama-quantize picks.
+#[test]
+fn a_k_mix_gives_more_bits_to_the_values_of_some_layers() {
+    let deep = |width| {
+        let mut source = Source::llama(width).with("config.json", json!({"num_hidden_layers": 16}));
+        for (name, shape) in source.shapes.clone() {
+            source.shapes.extend((1..16).map(|layer| (name.replace(".0.", &format!(".{layer}.")), shape.clone())));
+        }
+        source.files()
+    };
+    for (width, file_type, usual, finer) in [
+        (256, FileType::Q4_K_M, Type::Q4_K, Type::Q6_K),
+        (256, FileType::Q5_K_M, Type::Q5_K, Type::Q6_K),
+        (WIDTH, FileType::Q4_K_M, Type::Q5_0, Type::Q8_0),
+        (WIDTH, FileType::Q5_K_M, Type::Q5_1, Type::Q8_0),
+    ] {
+        let gguf = convert_files(&deep(width), file_type).unwrap();
+        let kind = |name: &str| gguf.tensor(&format!("{name}.weight")).unwrap().kind;
+        let favoured: Vec<_> = (0..16).filter(|layer| kind(&format!("blk.{layer}.attn_v")) == finer).collect();
+        assert_eq!(favoured, [0, 1, 4, 7, 10, 13, 14, 15]);
+        assert_eq!(["token_embd", "blk.0.attn_q", "blk.2.attn_v"].map(kind), [finer, usual, usual]);
+    }
+}
+
+#[test]
+fn a_head_that_differs_from_the_embedding_is_kept_although_it_is_said_to_be_tied() {
+    let mut source = Source::llama(WIDTH);
+    source.shapes.insert("lm_head.weight".into(), vec![VOCABULARY, WIDTH]);
+    let mut files = source.files();
+    let weights = files.get_mut("model.safetensors").unwrap();
+    // The head's name is the first, and so is its data.
+    let start = 8 + u64::from_le_bytes(*weights.first_chunk().unwrap()) as usize;
+    weights[start..start + 2].copy_from_slice(&half::bf16::from_f32(9.0).to_le_bytes());
+    let gguf = convert_files(&files, FileType::F32).unwrap();
+    assert_eq!(["token_embd.weight", "output.weight"].map(|name| values(&gguf, name)[0]), [0.0, 9.0]);
+}
+
 #[test]
 fn a_tied_head_may_be_saved_under_either_name() {
     for keep_embedding in [true, false] {
@@ -225,6 +262,9 @@ fn end_tokens_the_template_and_sampling_come_from_the_files_beside_the_tokenizer
     assert_eq!(Vec::from_iter((0..12).filter(|&id| tokenizer.is_end(id))), [5, 6, 7, 8]);
     let keys = ["tokenizer.ggml.eos_token_id", "tokenizer.chat_template", "general.sampling.temp"];
     assert_eq!(keys.map(|key| shown(&gguf, key)), ["6", "listed", "0.5"]);
+
+    files.insert("chat_template.json".into(), json!({"chat_template": "the processor's"}).to_string().into());
+    assert_eq!(shown(&convert_files(&files, FileType::F32).unwrap(), "tokenizer.chat_template"), "the processor's");
 
     files.insert("chat_template.jinja".into(), "\u{feff}of its own".into());
     files.get_mut("config.json").unwrap().splice(0..0, "\u{feff}".bytes());

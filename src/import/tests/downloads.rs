@@ -98,7 +98,7 @@ fn a_model_on_a_later_page_is_downloaded_once() {
 
     fs::write(&path, "cut").unwrap();
     client.assert_whole();
-    assert_fails(client.resolve(":Q5_K_M"), "only a-Q8_0.gguf, b-F16.gguf");
+    assert_fails(client.resolve(":Q3_K_M"), "only a-Q8_0.gguf, b-F16.gguf");
 }
 
 #[test]
@@ -247,7 +247,7 @@ fn safetensors_are_converted_and_then_need_no_network() {
         Gguf::open(&client.resolve(suffix).unwrap(), true).unwrap().tensor("blk.0.ffn_up.weight").unwrap().kind
     };
     assert_eq!(kind(":f16"), Type::F16);
-    assert_eq!([kind(""), kind(":Q4_0")], [Type::Q8_0, Type::Q4_0]);
+    assert_eq!([kind(""), kind(":Q4_0"), kind(":Q4_K_M")], [Type::Q8_0, Type::Q4_0, Type::Q5_0]);
     assert!(client.cached("safetensors").is_empty());
     assert!(client.cached("json").iter().all(|path| path.ends_with("listing.json")));
     client.server.requests();

@@ -1,7 +1,6 @@
 //! Granite 3, dense or with experts, and those of Granite 4 that have no Mamba layers.
 
 use anyhow::{Result, ensure};
-use serde_json::json;
 
 use super::decoder::{Decoder, only_silu};
 use super::experts::{Experts, halves};
@@ -50,6 +49,7 @@ pub fn hybrid(input: &Input) -> Result<Description> {
     let kinds: Vec<String> = config.get("layer_types")?.unwrap_or_default();
     let only_attends = !kinds.is_empty() && kinds.iter().all(|kind| kind == "attention" || kind == "full_attention");
     ensure!(only_attends, "cannot convert a Granite with Mamba layers, which pudu does not run");
+    let turns = config.value("position_embedding_type").is_some_and(|kind| kind == "rope");
     let mut model = if config.value("num_local_experts").is_some_and(|count| count == 0) {
         let hidden = config.size("shared_intermediate_size", Some(1024))?;
         let (sizes, mut model) = start("granite", input)?;
@@ -59,10 +59,12 @@ pub fn hybrid(input: &Input) -> Result<Description> {
         }
         model
     } else {
+        // llama.cpp has the switch only in dense models.
+        ensure!(turns, "cannot convert a Granite with experts and without RoPE");
         with_experts(input)?
     };
     // Despite its name, this key is the switch for RoPE.
-    model.set("rope.scaling.finetuned", config.value("position_embedding_type") == Some(&json!("rope")));
+    model.set("rope.scaling.finetuned", turns);
     Ok(model)
 }
 
