@@ -18,6 +18,12 @@ interactive=false
 # What -hf and --hf-file name.
 repository=
 download=()
+# What -m names, and its folder on the device if it was sent there.
+model_file=
+model_folder=
+has_image=false
+# Whether --mmproj or --no-mmproj is given.
+has_projector=false
 # Where `serve` listens.
 port=8080
 # The command that starts pudu on the device.
@@ -48,6 +54,32 @@ add_model() {
     inputs+=("${parts[@]}")
     keep models "${parts[@]}"
     add_words ${flag:+"$flag"} "$kept/${1##*/}"
+    [[ $flag != -m ]] || model_file=$1 model_folder=$kept
+}
+
+# Sends the projectors that lie beside the model, and sets `links` to commands that put them beside its copy.
+# pudu then chooses among them as it would here.
+add_projectors_beside() {
+    local file kept
+    links="for old in $REMOTE/$model_folder/*; do [ ! -L \"\$old\" ] || rm \"\$old\"; done; "
+    for file in "$(dirname "$(absolute "$model_file")")"/*[Pp][Rr][Oo][Jj]*.gguf; do
+        [[ -f $file && ! $file -ef $model_file ]] || continue
+        inputs+=("$file")
+        keep models "$file"
+        links+="ln -sf $(quote "$REMOTE/$kept/${file##*/}") $REMOTE/$model_folder/; "
+    done
+}
+
+# An image needs the repository's projector. A chat or a server gets it if there is one.
+add_projector_of_repository() {
+    local projector
+    if $has_image; then
+        projector=$(host_pudu download "$repository" ${download[@]+"${download[@]}"} --mmproj </dev/null)
+    elif ! projector=$(host_pudu download "$repository" ${download[@]+"${download[@]}"} --mmproj </dev/null 2>"$scratch/said"); then
+        grep -q "reads only text" "$scratch/said" || cat "$scratch/said" >&2
+        return 0
+    fi
+    add_model "$projector" --mmproj
 }
 
 # Takes --lora or --lora-scaled and its list. A scale that is a word of its own follows as it is.
@@ -129,6 +161,15 @@ add_option() {
         -md | -model-draft) add_model "$2" -md ;;
         -embedding-model) add_model "$2" --embedding-model ;;
         -lora | -lora-scaled) add_adapters "-$name" "$2" ;;
+        -mm | -mmproj)
+            # To these two it is a switch.
+            if [[ $subcommand == convert || $subcommand == download ]]; then unknown=true; else add_model "$2" --mmproj; fi
+            has_projector=true
+            ;;
+        -image)
+            add_file "$1" "$2"
+            has_image=true
+            ;;
         -hf | -hfr | -hf-repo) repository=$2 ;;
         -hff | -hf-file) download=(--hf-file "$2") ;;
         -prompts | -f | -file)
@@ -166,13 +207,14 @@ add_plain() {
     [[ $name != --* ]] || name=${name#-}
     case $name in
         -i | -if | -ins | -instruct | -interactive | -interactive-first) interactive=true ;;
+        -no-mmproj) has_projector=true ;;
     esac
     add_words "$1"
 }
 
 # Builds pudu and brings the device up to date for these arguments.
 prepare() {
-    local binary unknown kept model subcommand=${1:-}
+    local binary unknown kept model links='' subcommand=${1:-}
     choose_device
     if [[ $subcommand == convert ]]; then
         add_words convert
@@ -201,6 +243,13 @@ prepare() {
         model=$(host_pudu download "$repository" ${download[@]+"${download[@]}"} </dev/null)
         add_model "$model"
     fi
+    if ! $has_projector && { $has_image || $interactive || [[ $subcommand == chat || $subcommand == serve ]]; }; then
+        if [[ -n $repository ]]; then
+            add_projector_of_repository
+        elif [[ -n $model_folder ]]; then
+            add_projectors_beside
+        fi
+    fi
     protect_inputs
     binary=$("$root/android/build" </dev/null)
     keep bin "$binary"
@@ -208,5 +257,5 @@ prepare() {
     # With exec, the SIGHUP that the device sends when adb is interrupted reaches pudu itself.
     start="cd $REMOTE && exec $kept/pudu"
     # For use by hand. Another run may be making the same link.
-    on_device "ln -sf $kept/pudu $REMOTE/pudu 2>/dev/null; true"
+    on_device "${links}ln -sf $kept/pudu $REMOTE/pudu 2>/dev/null; true"
 }

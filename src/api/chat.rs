@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::Failure;
 use super::fields::{Fields, set};
 use super::unsupported::{self, is_empty};
-use crate::{Message, Prompt, Reasoning, Request, Role};
+use crate::{Message, Part, Prompt, Reasoning, Request, Role, vision};
 
 const MESSAGE_FIELDS: [&str; 6] = ["role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content"];
 /// Dropping these would hide a part of the chat from the model.
@@ -77,7 +77,13 @@ fn message((index, mut message): (usize, Value)) -> Result<Message, Failure> {
     if message.is_object() {
         drop_additions(&mut message);
     }
-    serde_json::from_value(message).map_err(|fault| Failure::in_field(&param, fault))
+    let message: Message = serde_json::from_value(message).map_err(|fault| Failure::in_field(&param, fault))?;
+    for (index, part) in message.content.iter().enumerate() {
+        if let Part::Image(file) = part {
+            vision::check(file).map_err(|fault| Failure::in_field(&format!("{param}.content[{index}]"), fault))?;
+        }
+    }
+    Ok(message)
 }
 
 /// Clients add fields of their own at every level, and send back those that other servers added.
@@ -94,6 +100,9 @@ fn drop_additions(message: &mut Value) {
             *part = serde_json::json!({"type": "text", "text": part["refusal"]});
         }
         keep(part, &["type", "text", "image_url"]);
+        if let Some(image) = part.get_mut("image_url") {
+            keep(image, &["url"]);
+        }
     }
     for call in items(message, "tool_calls") {
         keep(call, &["id", "type", "function"]);

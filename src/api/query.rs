@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::fields::Fields;
 use super::{Failure, Service, chat, options, unsupported};
-use crate::{Cancel, ErrorKind, Generation, Prompt, Request};
+use crate::{Cancel, ErrorKind, Generation, Message, Prompt, Request};
 
 /// Of all the prompts of a request together.
 const MOST_CHOICES: usize = 32;
@@ -74,6 +74,9 @@ impl<'a> Query<'a> {
             Endpoint::Chat => vec![chat::read(&mut fields, &mut options)?],
             Endpoint::Completion => prompts(&mut fields)?,
         };
+        if service.sees == Some(false) && prompts.iter().any(has_image) {
+            return Err(unsupported::failure("messages", "this server reads only text"));
+        }
         let n = fields.integer(fields.spelling(&["n", "n_cmpl"]), 1..=MOST_CHOICES as i64)?.unwrap_or(1) as usize;
         if n * prompts.len() > MOST_CHOICES {
             return Err(Failure::in_field("prompt", format!("a request may ask for {MOST_CHOICES} choices in all")));
@@ -90,6 +93,11 @@ impl<'a> Query<'a> {
     /// How many answers it asks for.
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.n
+    }
+
+    /// Whether its answers hold image files.
+    pub fn has_image(&self) -> bool {
+        self.prompts.iter().any(has_image)
     }
 
     /// One for each choice, in order. A prompt's choices count up from the seed, so that they differ.
@@ -112,6 +120,10 @@ impl<'a> Query<'a> {
         };
         Ok(self.requests().enumerate().map(prepare).collect::<Result<_, _>>()?)
     }
+}
+
+fn has_image(prompt: &Prompt) -> bool {
+    matches!(prompt, Prompt::Chat(messages) if messages.iter().any(Message::has_image))
 }
 
 fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>, Failure> {

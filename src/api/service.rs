@@ -7,7 +7,11 @@ use serde_json::{Value, json};
 use super::Failure;
 use super::fields::Fields;
 use crate::text::Tokenizer;
-use crate::{Error, Preparer, Prompt, Request};
+use crate::{Error, ErrorKind, Message, Part, Preparer, Prompt, Request, Role};
+
+/// A PNG of one pixel.
+const PIXEL: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01\0\0\0\x01\x08\x02\0\0\0\x90wS\xde\
+    \0\0\0\x0cIDATx\x9cc\xf8\xcf\xc0\0\0\x03\x01\x01\0\xc9\xfe\x92\xef\0\0\0\0IEND\xaeB`\x82";
 
 /// A model as OpenAI's clients see it. Any thread may use it.
 #[derive(Clone)]
@@ -19,13 +23,36 @@ pub struct Service {
     /// system message of its own.
     pub defaults: Request,
     pub(super) preparer: Preparer,
+    /// Whether the model reads images, once that is settled.
+    pub(super) sees: Option<bool>,
     created: u64,
 }
 
 impl Service {
     /// With the model's own defaults.
     pub fn new(model: impl Into<String>, preparer: Preparer) -> Service {
-        Service { model: model.into(), defaults: preparer.request(Prompt::Chat(Vec::new())), preparer, created: now() }
+        let defaults = preparer.request(Prompt::Chat(Vec::new()));
+        Service { model: model.into(), defaults, preparer, sees: None, created: now() }
+    }
+
+    /// Finds the projector now and tries it, or says why images are refused. No request then causes a search or a
+    /// download.
+    pub fn settle_projector(&mut self) -> Result<(), Error> {
+        let question = Message::new(Role::User, vec![Part::Image(PIXEL.into()), Part::Text(".".into())]);
+        let trial = self.preparer.request(Prompt::Chat(vec![question]));
+        let outcome = self.preparer.check_projector().and_then(|()| {
+            self.preparer
+                .prepare(&trial)
+                .map(drop)
+                .map_err(|fault| ErrorKind::InvalidSettings.error(&fault).see(fault.settings()))
+        });
+        self.sees = Some(outcome.is_ok());
+        outcome
+    }
+
+    /// Whether [`Service::settle_projector`] has found one.
+    pub fn reads_images(&self) -> bool {
+        self.sees == Some(true)
     }
 
     /// Finds a fault in the defaults' sampling, stop strings or constraint, which would fail every request.
@@ -42,7 +69,9 @@ impl Service {
 
     /// OpenAI's model object.
     pub fn describe(&self) -> Value {
-        describe(&self.model, self.created)
+        let mut model = describe(&self.model, self.created);
+        model["modalities"] = json!({"vision": self.reads_images()});
+        model
     }
 
     /// llama-server's `/tokenize`: `content`, `add_special`, `parse_special` and `with_pieces`. Returns JSON.

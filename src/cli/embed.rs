@@ -98,7 +98,7 @@ fn embed_lines(mut embedder: Embedder, mut feed: Feed, overflow: Overflow, as_ob
             let Ok((number, text)) = line.map_err(|fault| unreadable = Some(fault)) else { break };
             let mut record = Record { line: Some(number), ..Record::default() };
             let text = text.and_then(|text| match is_json.get_or_insert_with(|| looks_like_json(&text)) {
-                true => from_json(&text, &mut record),
+                true => from_json(&text, &mut record).context("the first line is JSON, so each must be a JSON text"),
                 false => Ok(text),
             });
             let passage = text.map_err(pudu::Error::from).and_then(|text| embedder.reader().read(&text, overflow));

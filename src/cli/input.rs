@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, IsTerminal, Read, Take};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use pudu::text::{Lines, Part, decode_file};
+use pudu::text::{Lines, Message, Part, Role, decode_file};
 
 use super::console::Exit;
 
@@ -53,7 +53,17 @@ pub fn image(path: &Path) -> Result<Part> {
     let mut bytes = Vec::new();
     open(Some(path))?.read_to_end(&mut bytes).with_context(|| name(Some(path)))?;
     pudu::vision::check(&bytes).with_context(|| name(Some(path)))?;
-    Ok(Part::Image(bytes))
+    Ok(Part::Image(bytes.into()))
+}
+
+pub fn images(paths: &[PathBuf]) -> Result<Vec<Part>> {
+    paths.iter().map(|path| image(path)).collect()
+}
+
+/// The images go before the text, as in the makers' examples.
+pub fn question(mut images: Vec<Part>, text: String) -> Message {
+    images.push(Part::Text(text));
+    Message::new(Role::User, images)
 }
 
 /// The text exactly as it is. `-` is stdin too.

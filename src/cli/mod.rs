@@ -77,6 +77,9 @@ enum Command {
         /// [-hff] The file to take from it
         #[arg(long, alias = "hff", value_name = "FILE")]
         hf_file: Option<String>,
+        /// Fetch the model's projector in its place
+        #[arg(long)]
+        mmproj: bool,
     },
     /// List the cached models with their sizes, or remove some
     Models(models::Args),
@@ -128,7 +131,10 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Serve(args) => serve::run(*args),
         Command::Embed(args) => embed::run(args),
         Command::Convert(args) => convert::run(args),
-        Command::Download { repo, hf_file } => say!("{}", flags::fetch(&repo, hf_file.as_deref())?.display()),
+        Command::Download { repo, mmproj: true, .. } => {
+            say!("{}", pudu::import::resolve_projector(&repo, &mut console::Bar::default())?.display())
+        }
+        Command::Download { repo, hf_file, .. } => say!("{}", flags::fetch(&repo, hf_file.as_deref())?.display()),
         Command::Models(args) => models::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Tune(args) => tune::run(args),

@@ -1,15 +1,17 @@
 //! One line of `--prompts`: from its JSON to a request.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use pudu::{Constraint, Message, Request};
+use pudu::{Constraint, Message, Part, Request};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::flags::Choices;
 use super::run::Runner;
+use super::{input, overwrite};
 
 /// A JSON object's members as they were written: a map would round a long id, and hide a repeated name.
 pub struct Fields(Vec<(String, Box<RawValue>)>);
@@ -79,9 +81,12 @@ impl Fields {
             ensure!(name != "id" && !fields.contains_key(&name), "{name} is given twice");
             fields.insert(name, whole_as_integer(value));
         }
+        let images = take_images(&mut fields)?;
         let prompt = match (fields.remove("prompt"), fields.remove("messages")) {
-            (Some(text), None) => runner.prompt(serde_json::from_value(text).context("prompt")?)?,
+            (Some(text), None) => runner.prompt(images, serde_json::from_value(text).context("prompt")?)?,
             (None, Some(messages)) => {
+                let has_no_files = images.is_empty() && runner.images.is_empty();
+                ensure!(has_no_files, "image files go with \"prompt\", and \"messages\" hold theirs as data URLs");
                 let messages: Vec<Message> = serde_json::from_value(messages).context("messages")?;
                 ensure!(!messages.is_empty(), "messages is empty");
                 runner.chat(messages)
@@ -97,6 +102,20 @@ impl Fields {
         Choices::from_json(fields.into())?.apply(&mut request);
         Ok(request)
     }
+}
+
+/// The files that `image` and `images` name, each one path or a list.
+fn take_images(fields: &mut serde_json::Map<String, Value>) -> Result<Vec<Part>> {
+    let mut paths: Vec<PathBuf> = Vec::new();
+    for name in ["image", "images"] {
+        match fields.remove(name) {
+            Some(Value::String(path)) => paths.push(path.into()),
+            Some(list) => paths.append(&mut serde_json::from_value(list).context(name)?),
+            None => {}
+        }
+    }
+    paths.iter().try_for_each(|path| overwrite::check_input(path))?;
+    input::images(&paths)
 }
 
 /// A table with a gap in a column of integers writes them as `8.0`.

@@ -127,16 +127,16 @@ fn submit(runner: &mut Runner, Waiting { line, id, request }: Waiting, jobs: &mu
 }
 
 fn note_event(jobs: &mut VecDeque<Job>, ticket: Ticket, event: Event, bar: &mut PromptBar) {
-    if !matches!(event, Event::Prefill { .. } | Event::Finished(_)) {
+    if !matches!(event, Event::Encoding { .. } | Event::Prefill { .. } | Event::Finished(_)) {
         return;
     }
     let Some(job) = jobs.iter_mut().rfind(|job| job.task.as_ref().is_ok_and(|task| task.ticket == ticket)) else {
         return;
     };
     match (event, &mut job.task) {
-        (Event::Prefill { done, total }, Ok(task)) => {
+        (event @ (Event::Encoding { .. } | Event::Prefill { .. }), Ok(task)) => {
             task.started = true;
-            bar.show(done, total);
+            bar.follow(&event);
         }
         (Event::Finished(Ok(completion)), Ok(task)) => task.completion = Some(completion),
         (Event::Finished(Err(error)), task) => *task = Err(error),

@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
     /// A JPEG, PNG or WebP file that the prompt asks about; may be repeated
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompts", "no_conversation"])]
+    #[arg(long, value_name = "FILE", conflicts_with = "no_conversation")]
     image: Vec<PathBuf>,
     /// Answer each line of a JSON Lines file with a line of JSON
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file"])]
@@ -60,6 +60,8 @@ pub struct Runner<'a> {
     args: &'a Args,
     pub recipe: Recipe<'a>,
     pub session: Session,
+    /// Those of the command line, which every prompt asks about.
+    pub images: Vec<Part>,
     tools: Vec<Tool>,
     load_ms: f64,
 }
@@ -81,28 +83,27 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let images = input::images(&args.image)?;
     if let Some(path) = &args.prompts {
         let feed = Feed::open(path)?;
-        return prompts::run(Runner::new(&args, false)?, feed);
+        return prompts::run(Runner::new(&args, images, false)?, feed);
     }
     let given = args.given_prompt()?;
-    let images: Vec<_> = args.image.iter().map(|path| input::image(path)).collect::<Result<_>>()?;
     let at_terminal = std::io::stdin().is_terminal();
     let could_chat = at_terminal && std::io::stdout().is_terminal() && !args.wants_json() && !args.no_conversation;
     // With a prompt and no terminal, nobody may be there to go on.
     if args.interactive && (at_terminal || given.is_none()) || given.is_none() && could_chat {
-        ensure!(images.is_empty(), Exit::Usage("--image needs a question: give -p TEXT, without -i"));
-        return chat::start(&args.load, &args.answer, given);
+        return chat::start(&args.load, &args.answer, images, given);
     }
     let text = given.map_or_else(|| input::prompt(None), Ok)?;
     if text.is_empty() && args.prompt.is_none() && args.file.is_none() {
         bail!(Exit::Usage("no prompt: give -p TEXT or -f FILE, or pipe it in"));
     }
-    let mut runner = Runner::new(&args, true)?;
+    let mut runner = Runner::new(&args, images, true)?;
     if args.prompt.is_some() && args.file.is_none() && process::has_waiting_input() {
         note!("note: the text on stdin is not read; add `-f -` to put it before the prompt");
     }
-    let request = runner.request(runner.prompt_about(images, text)?);
+    let request = runner.request(runner.prompt(Vec::new(), text)?);
     let generation = runner.session.prepare_growing(&request)?.context("another answer is pending")?;
     console::announce(&runner.session.placement(), runner.session.notes());
 
@@ -118,7 +119,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl<'a> Runner<'a> {
-    fn new(args: &'a Args, single_prompt: bool) -> Result<Runner<'a>> {
+    fn new(args: &'a Args, images: Vec<Part>, single_prompt: bool) -> Result<Runner<'a>> {
         let recipe = args.answer.recipe()?;
         let tools = args.tools.read()?;
         let path = args.load.path()?;
@@ -127,24 +128,20 @@ impl<'a> Runner<'a> {
         settings.single_prompt = single_prompt;
         settings.sequences = (!single_prompt).then_some(args.parallel.get());
         let session = recipe.load(&path, &settings)?;
-        Ok(Runner { args, recipe, session, tools, load_ms: start.elapsed().as_secs_f64() * 1e3 })
+        Ok(Runner { args, recipe, session, images, tools, load_ms: start.elapsed().as_secs_f64() * 1e3 })
     }
 
-    pub fn prompt(&self, text: String) -> Result<Prompt> {
+    pub fn prompt(&self, more_images: Vec<Part>, text: String) -> Result<Prompt> {
+        let images = [self.images.clone(), more_images].concat();
+        if !images.is_empty() {
+            ensure!(!self.args.no_conversation, "an image needs the chat template, and cannot go with -no-cnv");
+            return Ok(self.chat(vec![input::question(images, text)]));
+        }
         if self.args.no_conversation || !self.session.has_chat_template() && self.recipe.system.is_none() {
             return Ok(Prompt::Text(text));
         }
         ensure!(self.session.has_chat_template(), "-sys needs a chat template, and the model has none");
         Ok(self.chat(vec![Message::user(text)]))
-    }
-
-    /// The images go before the text, as in the makers' examples.
-    fn prompt_about(&self, mut parts: Vec<Part>, text: String) -> Result<Prompt> {
-        if parts.is_empty() {
-            return self.prompt(text);
-        }
-        parts.push(Part::Text(text));
-        Ok(self.chat(vec![Message::new(Role::User, parts)]))
     }
 
     /// The command line's system prompt goes before messages that have none.
@@ -209,7 +206,7 @@ impl PromptBar {
         }
     }
 
-    pub fn show(&mut self, done: usize, total: usize) {
+    fn show(&mut self, done: usize, total: usize) {
         match total >= self.shortest {
             true if done < total => self.bar.show("prompt", "tokens", done, total),
             true => self.end(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use pudu::api::{EmbeddingService, Service};
-use pudu::{Embedder, Overflow, Pooling, Prompt, Session};
+use pudu::{Embedder, ErrorKind, Overflow, Pooling, Prompt, Session};
 
 use super::console::{self, Exit};
 use super::flags::{Answer, Load, Recipe};
@@ -41,6 +41,9 @@ pub struct Args {
     /// A second model, for /v1/embeddings. An embedding model alone can be given with -m
     #[arg(long, value_name = "FILE")]
     embedding_model: Option<PathBuf>,
+    /// The most tokens in a text to embed; 0 is the trained length [default: the makers' length, up to 4096]
+    #[arg(long, value_name = "N")]
+    embedding_ctx_size: Option<usize>,
     /// Which tokens an embedding comes from [default: as the file says]
     #[arg(long, value_name = "mean|cls|last", hide_possible_values = true)]
     pooling: Option<Pooling>,
@@ -98,6 +101,14 @@ fn load_session(args: &Args, recipe: &Recipe, path: &Path, name: String) -> Resu
     service.defaults = recipe.request(&session, Prompt::Chat(recipe.system.iter().cloned().collect()));
     service.check_defaults()?;
     console::announce(&session.placement(), session.notes());
+    match service.settle_projector() {
+        Ok(()) => note!("note: the model reads images"),
+        // Most models have none, but one that failed is worth knowing of.
+        Err(fault) if fault.kind() != ErrorKind::InvalidRequest => {
+            note!("note: images are refused: {}", console::explain(&fault))
+        }
+        Err(_) => {}
+    }
     if let Err(fault) = session.preparer().template() {
         note!("note: only /v1/completions will work, since {}", console::explain(&fault));
     }
@@ -108,7 +119,7 @@ fn load_embedder(args: &Args, path: &Path, name: String) -> Result<(Embedder, Em
     let mut settings = args.load.settings();
     settings.pooling = args.pooling;
     // Beside a chat model, -c is that one's.
-    settings.context = settings.context.filter(|_| args.embedding_model.is_none());
+    settings.context = args.embedding_ctx_size.or(settings.context.filter(|_| args.embedding_model.is_none()));
     settings.adapters.retain(|_| args.embedding_model.is_none());
     let embedder = Embedder::load(path, &settings)?;
     embedder.reader().tokenizer().prepare()?;

@@ -10,6 +10,9 @@ use crate::gguf::Watch;
 use crate::text::Tokenizer;
 use crate::{Error, ErrorKind, Setting};
 
+/// A text is one pass, which nothing interrupts and whose scratch is kept.
+const DEFAULT_MOST_TOKENS: usize = 4096;
+
 /// What becomes of a text that has too many tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Overflow {
@@ -53,7 +56,7 @@ impl PassageReader {
         let longest = weights.longest_context();
         let usual = model.pooler.as_ref().and_then(|pooler| pooler.usual_length);
         let most_tokens = match settings.context {
-            None => usual.unwrap_or(longest).min(longest),
+            None => usual.unwrap_or(longest).min(longest).min(DEFAULT_MOST_TOKENS),
             Some(0) => longest,
             Some(context) => context,
         };

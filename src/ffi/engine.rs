@@ -14,7 +14,7 @@ use super::handles::{Handles, lock};
 use super::settings::LoadSettings;
 use super::status::{Fault, Status};
 use super::worker::{self, Order, Recipient};
-use crate::api::{Endpoint, Query, Reply, Service};
+use crate::api::{Endpoint, Query, Service};
 use crate::{Cancel, Embedder, Placement, Preparer, Session, Source};
 
 static ENGINES: Handles<SharedEngine> = Handles::new();
@@ -43,11 +43,11 @@ struct SharedSession {
 /// The descriptor stays the caller's. A negative `length` takes the rest of the file.
 #[allow(unsafe_code)]
 pub fn descriptor(fd: RawFd, offset: i64, length: i64) -> Result<Source, Fault> {
-    let offset = offset.try_into().map_err(|_| Status::InvalidSettings.fault("the model's offset is negative"))?;
+    let offset = offset.try_into().map_err(|_| Status::InvalidSettings.fault("a descriptor's offset is negative"))?;
     // SAFETY: the call takes any number, and fails unless that is an open descriptor.
     let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) };
     if copy < 0 {
-        return Err(Status::Io.fault(format!("the model's descriptor: {}", std::io::Error::last_os_error())));
+        return Err(Status::Io.fault(format!("descriptor {fd}: {}", std::io::Error::last_os_error())));
     }
     // SAFETY: the copy is open, and has no other owner.
     let file = unsafe { File::from_raw_fd(copy) };
@@ -63,10 +63,10 @@ impl SharedEngine {
             _ => "model".into(),
         };
         let (placement, model) = if settings.pooling.is_some() || Embedder::suits(&source) {
-            let embedder = Embedder::load_with_progress(source, &settings.for_session(), progress)?;
+            let embedder = Embedder::load_with_progress(source, &settings.for_session()?, progress)?;
             (describe(&embedder.placement(), embedder.notes()), Loaded::Embedder(SharedEmbedder::new(name, embedder)))
         } else {
-            let mut session = Session::load_with_progress(source, &settings.for_session(), progress)?;
+            let mut session = Session::load_with_progress(source, &settings.for_session()?, progress)?;
             if let Some(template) = &settings.chat_template {
                 session.set_chat_template(template)?;
             }
@@ -97,7 +97,7 @@ impl SharedEngine {
         let stopper = Arc::new(Stopper::new(query.cancel.clone()));
         self.enlist(&stopper);
         let (updates, received) = channel();
-        session.order(Order::Start(query.prepare()?, Box::new(Recipient { reply: Reply::new(&query), updates })));
+        session.order(Order::Start(query.prepare()?, Recipient::new(&query, updates)));
         Ok(Answer { updates: Mutex::new(received), stopper })
     }
 

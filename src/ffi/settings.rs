@@ -2,11 +2,14 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::engine::descriptor;
 use super::status::{Fault, Status};
+use crate::vision::ProjectorSource;
 use crate::{Adapter, CacheType, DecodeOn, Pooling, Settings};
 
 /// Cancelling and closing wait for the pass under way. Much shorter passes would slow a phone's prefill.
@@ -34,7 +37,19 @@ pub struct LoadSettings {
     no_mmap: Option<bool>,
     whole_head: Option<bool>,
     pub pooling: Option<Pooling>,
+    projector: Option<PathBuf>,
+    projector_descriptor: Option<Stretch>,
+    image_max_tokens: Option<usize>,
     pub chat_template: Option<String>,
+}
+
+/// As the arguments of `pudu_load_descriptor`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with an fd")]
+struct Stretch {
+    fd: i32,
+    offset: Option<i64>,
+    length: Option<i64>,
 }
 
 impl LoadSettings {
@@ -43,8 +58,20 @@ impl LoadSettings {
         serde_json::from_slice(json).map_err(|fault| Status::InvalidSettings.fault(format!("the settings: {fault}")))
     }
 
-    pub fn for_session(&self) -> Settings {
-        Settings {
+    fn projector(&self) -> Result<ProjectorSource, Fault> {
+        let source = match (&self.projector, &self.projector_descriptor) {
+            (None, None) => return Ok(ProjectorSource::Beside),
+            (Some(path), None) => path.into(),
+            (None, Some(Stretch { fd, offset, length })) => descriptor(*fd, offset.unwrap_or(0), length.unwrap_or(-1))?,
+            _ => return Err(Status::InvalidSettings.fault("give the projector's path or its descriptor, not both")),
+        };
+        Ok(ProjectorSource::File(Arc::new(source)))
+    }
+
+    pub fn for_session(&self) -> Result<Settings, Fault> {
+        Ok(Settings {
+            projector: self.projector()?,
+            image_max_tokens: self.image_max_tokens,
             context: self.context,
             batch: self.batch.map(NonZeroUsize::get),
             sequences: self.sequences,
@@ -66,6 +93,6 @@ impl LoadSettings {
             pooling: self.pooling,
             longest_pass: Some(LONGEST_PASS),
             ..Settings::default()
-        }
+        })
     }
 }

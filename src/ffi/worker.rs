@@ -4,8 +4,11 @@ use std::sync::mpsc::{Receiver, Sender};
 
 use super::answer::Update;
 use super::status::{Fault, Status, contain};
-use crate::api::Reply;
+use crate::api::{Query, Reply};
 use crate::{Event, Generation, Session, Ticket};
+
+/// How much of a prompt's progress stands for its images, if any have to be encoded.
+const IMAGES_SHARE: f32 = 0.8;
 
 pub enum Order {
     Start(Vec<Generation>, Box<Recipient>),
@@ -15,8 +18,12 @@ pub enum Order {
 
 /// Where the events of a request go.
 pub struct Recipient {
-    pub reply: Reply,
-    pub updates: Sender<Result<Update, Fault>>,
+    reply: Reply,
+    updates: Sender<Result<Update, Fault>>,
+    /// The shares of the images and of the tokens that are done.
+    encoded: Option<f32>,
+    read: f32,
+    shown: f32,
 }
 
 /// A request under way, with a ticket for each of its choices.
@@ -66,8 +73,8 @@ fn route(jobs: &mut [Job], ticket: Ticket, event: Event) {
     let owner =
         jobs.iter_mut().find_map(|(tickets, recipient)| Some((tickets.binary_search(&ticket).ok()?, recipient)));
     let (choice, recipient) = owner.expect("a job lasts until its last event");
-    if let (0, Event::Prefill { done, total }) = (choice, &event) {
-        recipient.send(Ok(Update::Progress(*done as f32 / (*total).max(1) as f32)));
+    if choice == 0 {
+        recipient.report_progress(&event);
     }
     let mut chunks = Vec::new();
     recipient.reply.accept(choice, event, |chunk| chunks.push(chunk));
@@ -77,6 +84,27 @@ fn route(jobs: &mut [Job], ticket: Ticket, event: Event) {
 }
 
 impl Recipient {
+    pub fn new(query: &Query, updates: Sender<Result<Update, Fault>>) -> Box<Recipient> {
+        Box::new(Recipient { reply: Reply::new(query), updates, encoded: None, read: 0.0, shown: 0.0 })
+    }
+
+    fn report_progress(&mut self, event: &Event) {
+        let share = |done: usize, total: usize| done as f32 / total.max(1) as f32;
+        match *event {
+            Event::Encoding { done, total } => self.encoded = Some(share(done, total)),
+            Event::Prefill { done, total } => self.read = share(done, total),
+            _ => return,
+        }
+        let left = match self.encoded {
+            Some(encoded) if self.read < 1.0 => {
+                IMAGES_SHARE * (1.0 - encoded) + (1.0 - IMAGES_SHARE) * (1.0 - self.read)
+            }
+            _ => 1.0 - self.read,
+        };
+        self.shown = self.shown.max(1.0 - left);
+        self.send(Ok(Update::Progress(self.shown)));
+    }
+
     fn send(&self, update: Result<Update, Fault>) {
         // A caller that has left has cancelled its answer.
         let _ = self.updates.send(update);
@@ -87,7 +115,7 @@ impl Recipient {
 fn a_panic_fails_the_answer_under_way_and_all_later_ones() {
     use std::sync::mpsc::channel;
 
-    use crate::api::{Endpoint, Query, Service};
+    use crate::api::{Endpoint, Service};
 
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/models/tiny/arch/llama.gguf");
     let mut session = Session::load(model, &crate::Settings::default()).unwrap();
@@ -98,7 +126,7 @@ fn a_panic_fails_the_answer_under_way_and_all_later_ones() {
     let (orders, received) = channel();
     let start = || {
         let (updates, answer) = channel();
-        let recipient = Box::new(Recipient { reply: Reply::new(&query), updates });
+        let recipient = Recipient::new(&query, updates);
         orders.send(Order::Start(query.prepare().unwrap(), recipient)).unwrap();
         answer
     };

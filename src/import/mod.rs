@@ -216,7 +216,8 @@ impl Conversions<'_> {
 
     fn make(&self, source: &Path, kind: Option<FileType>, progress: &mut dyn Progress) -> Result<PathBuf> {
         let checkpoint = Checkpoint::open(source, self.model)?;
-        let default = default_type(checkpoint.parameters());
+        // Vectors are often compared with ones that the makers' weights gave.
+        let default = if checkpoint.embeds() { FileType::Q8_0 } else { default_type(checkpoint.parameters()) };
         system::write_atomically(&self.folder.join(Self::DEFAULT_TYPE_FILE), false, |out| {
             Ok(write!(out, "{default}")?)
         })?;

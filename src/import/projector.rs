@@ -9,9 +9,7 @@ use super::convert::{self, Checkpoint};
 use super::hub::Hub;
 use super::store::{self, Repository, Snapshot};
 use super::{Conversions, FileType, Offer, Progress, choice, fetch_checkpoint, gather};
-use crate::system;
-
-const NONE: &str = "it has no projector (mmproj), so its model reads only text";
+use crate::{Error, ErrorKind, system};
 
 /// The cached projector for what [`super::resolve`] gives for `spec`, downloaded or converted first if need be.
 pub fn resolve_projector(spec: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
@@ -37,19 +35,32 @@ fn resolve_in(repository: &Repository, hub: &Hub, tag: Option<&str>, progress: &
         if conversions.projector(kind).is_file() {
             return Ok(Offer::Gguf(conversions.projector(kind)));
         }
-        ensure!(choice::has_safetensors(&paths), NONE);
-        ensure!(convert::has_projector(&snapshot.fetch(&["config.json"], 0)?), NONE);
+        ensure!(choice::has_safetensors(&paths), none());
+        ensure!(convert::has_projector(&snapshot.fetch(&["config.json"], 0)?), none());
         Ok(Offer::Checkpoint { folder: fetch_checkpoint(snapshot, |_| 0)?, conversions })
     };
-    let (folder, conversions) =
-        match repository.cached(pick).map_or_else(|| gather(repository, hub, progress, pick), Ok)? {
-            Offer::Gguf(path) => return Ok(path),
-            Offer::Checkpoint { folder, conversions } => (folder, conversions),
-        };
+    let cached = repository.cached(pick);
+    // A server asks at its start, which for a cached model must need no network.
+    let is_blind = |snapshot: &mut Snapshot| Ok(!may_offer_one(&snapshot.paths(), tag));
+    ensure!(cached.is_some() || repository.cached(is_blind) != Some(true), none());
+    let (folder, conversions) = match cached.map_or_else(|| gather(repository, hub, progress, pick), Ok)? {
+        Offer::Gguf(path) => return Ok(path),
+        Offer::Checkpoint { folder, conversions } => (folder, conversions),
+    };
     let _held = repository.lock(progress)?;
     let path = conversions.make_projector(&folder, Some(kind), progress)?;
     store::drop_checkpoint(repository, &conversions.folder);
     Ok(path)
+}
+
+fn none() -> Error {
+    ErrorKind::InvalidRequest.error("it has no projector (mmproj), so its model reads only text")
+}
+
+/// By the names of a repository's files. A checkpoint that sees says how its images are processed.
+fn may_offer_one(paths: &[String], tag: Option<&str>) -> bool {
+    let has_processor = paths.iter().any(|path| path.ends_with("processor_config.json"));
+    !choice::projectors(paths, tag).is_empty() || has_processor && choice::has_safetensors(paths)
 }
 
 /// An encoder loses too much below 8 bits, and runs no faster there.

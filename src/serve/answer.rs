@@ -29,6 +29,8 @@ pub struct Answer {
     report: fn(&Failure),
     /// Held until the last chunk has left, so that the queue also bounds what slow readers pile up.
     places: Option<OwnedSemaphorePermit>,
+    /// Images stay in memory with their answers, and so their body goes on counting.
+    image_room: Option<OwnedSemaphorePermit>,
     is_over: bool,
 }
 
@@ -37,18 +39,20 @@ pub async fn respond(server: Arc<Server>, endpoint: Endpoint, upload: Upload) ->
     let cancel = Cancel::default();
     let stopped = Box::pin(server.options.stop.clone().wait());
     let report = server.options.report;
-    let mut answer = Answer { outputs, cancel: cancel.clone(), stopped, report, places: None, is_over: false };
+    let mut answer =
+        Answer { outputs, cancel: cancel.clone(), stopped, report, places: None, image_room: None, is_over: false };
 
-    let (streams, places) = prepare(server, move |server, mut places| {
+    let (streams, places, image_room) = prepare(server, move |server, mut places| {
         let mut query = Query::read(server.options.answers()?, endpoint, upload.bytes())?;
         query.cancel = cancel;
         places.merge(take_places(server, query.choices() - 1)?);
         let job = Job::Answer { choices: query.prepare()?, reply: Box::new(Reply::new(&query)), outputs: sender };
         server.jobs.send(job).map_err(|_| Refusal::stopping())?;
-        Ok((query.stream, places))
+        Ok((query.stream, places, query.has_image().then(|| upload.into_room())))
     })
     .await?;
     answer.places = Some(places);
+    answer.image_room = image_room;
     if streams {
         let mut response = response::of("text/event-stream", Content::Events(answer));
         // Otherwise nginx holds the events back.

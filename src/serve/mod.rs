@@ -27,6 +27,7 @@ pub use access::{Access, Origin};
 pub use engine::Models;
 use response::Refusal;
 pub use stop::Stop;
+use upload::BodyLimits;
 
 /// Answers that may wait for a sequence.
 const QUEUE: usize = 64;
@@ -63,6 +64,8 @@ struct Server {
     jobs: mpsc::Sender<engine::Job>,
     /// One for each answer that may be prepared, waiting, running or on its way to the client.
     places: Arc<Semaphore>,
+    /// Of a chat's body, and of all together.
+    bodies: BodyLimits,
     /// One for each byte of the bodies that may be held.
     upload_room: Arc<Semaphore>,
 }
@@ -79,7 +82,9 @@ pub fn run(listener: TcpListener, mut models: Models, options: Options) -> Resul
     let (jobs, arrivals) = mpsc::channel();
     let sequences = models.session.as_ref().map_or(0, |session| session.placement().sequences);
     let places = Arc::new(Semaphore::new(sequences + QUEUE));
-    let server = Server { options, jobs, places, upload_room: Arc::new(Semaphore::new(upload::ALL_BODIES)) };
+    let reads_images = options.service.as_ref().is_some_and(Service::reads_images);
+    let bodies = if reads_images { BodyLimits::IMAGES } else { BodyLimits::TEXT };
+    let server = Server { options, jobs, places, bodies, upload_room: Arc::new(Semaphore::new(bodies.all)) };
     let network = move || runtime.block_on(connection::accept_all(listener, Arc::new(server)));
     let network = std::thread::Builder::new().spawn(network).context("cannot start the server")?;
     engine::run(&mut models, &arrivals);

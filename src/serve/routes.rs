@@ -9,7 +9,7 @@ use pudu::api::{EmbeddingService, Endpoint, Service};
 use serde_json::{Value, json};
 
 use super::response::{self, Refusal, Response};
-use super::upload::Upload;
+use super::upload::{BodyLimits, Upload};
 use super::{Options, Server, access, answer, embeddings, page};
 
 enum Route {
@@ -76,10 +76,11 @@ async fn dispatch(server: Arc<Server>, request: Request<Incoming>) -> Result<Res
     let Options { service, embedding_service, .. } = &server.options;
     let models =
         || service.iter().map(Service::describe).chain(embedding_service.iter().map(EmbeddingService::describe));
+    let most_bytes = if let Route::Generate(Endpoint::Chat) = route { server.bodies.one } else { BodyLimits::TEXT.one };
     let json = match route {
         Route::Page(file) => return Ok(file.response()),
         Route::Generate(endpoint) => {
-            let upload = Upload::read(&server, body).await?;
+            let upload = Upload::read(&server, body, most_bytes).await?;
             return answer::respond(server, endpoint, upload).await;
         }
         Route::Health => {
@@ -94,7 +95,7 @@ async fn dispatch(server: Arc<Server>, request: Request<Incoming>) -> Result<Res
             models().find(is_named).or(models().next()).unwrap_or_default().to_string()
         }
         Route::Tokenize => {
-            let upload = Upload::read(&server, body).await?;
+            let upload = Upload::read(&server, body, most_bytes).await?;
             let tokenize = move |server: &Server, _place| match &server.options.service {
                 Some(service) => Ok(service.tokenize(upload.bytes())?),
                 None => Ok(server.options.embeddings()?.tokenize(upload.bytes())?),
@@ -102,7 +103,7 @@ async fn dispatch(server: Arc<Server>, request: Request<Incoming>) -> Result<Res
             answer::prepare(server, tokenize).await?
         }
         Route::Embeddings => {
-            let upload = Upload::read(&server, body).await?;
+            let upload = Upload::read(&server, body, most_bytes).await?;
             embeddings::respond(server, upload).await?
         }
     };

@@ -63,7 +63,7 @@ impl Finder {
         Ok(finder)
     }
 
-    pub fn picture(&self, file: &[u8], tokenizer: &Tokenizer) -> Result<Picture, Error> {
+    pub fn picture(&self, file: &Arc<[u8]>, tokenizer: &Tokenizer) -> Result<Picture, Error> {
         // A bad file is not worth a download.
         super::check(file)?;
         Picture::new(file, self.projector(tokenizer)?, self.limit).kind(ErrorKind::InvalidRequest)
@@ -118,7 +118,10 @@ impl Finder {
             }
         }
         Err(match first_fault {
-            Some(fault) => blind(&format!("no projector beside it fits ({fault})")),
+            Some(fault) => {
+                let fault = blind(&format!("no projector beside it fits ({fault})"));
+                ErrorKind::InvalidSettings.error(fault).see(&[Setting::Projector])
+            }
             None => blind("no projector (mmproj) lies beside it"),
         })
     }

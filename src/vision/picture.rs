@@ -11,7 +11,7 @@ use super::projector::{Order, Projector};
 use crate::engine::{Arrangement, Embedded};
 
 pub struct Picture {
-    pub(super) file: Vec<u8>,
+    pub(super) file: Arc<[u8]>,
     pub(super) projector: Arc<Projector>,
     pub(super) plan: Plan,
     /// Covers all that the embeddings depend on, apart from the devices.
@@ -21,7 +21,7 @@ pub struct Picture {
 }
 
 impl Picture {
-    pub(super) fn new(file: &[u8], projector: Arc<Projector>, limit: usize) -> Result<Picture> {
+    pub(super) fn new(file: &Arc<[u8]>, projector: Arc<Projector>, limit: usize) -> Result<Picture> {
         let plan = projector.plan(Photo::open(file)?.size(), limit)?;
         let digest = Sha256::new_with_prefix(projector.fingerprint).chain_update(Sha256::digest(file));
         let digest: [u8; 32] = digest.chain_update(format!("{plan:?}")).finalize().into();
@@ -35,7 +35,7 @@ impl Picture {
             let digest = Sha256::new_with_prefix(digest).chain_update(index.to_le_bytes()).finalize().into();
             blocks.push(Arc::new(Embedded::promised(digest, tokens.area(), projector.merger.width(), arrangement)));
         }
-        Ok(Picture { file: file.to_vec(), projector, plan, digest, blocks })
+        Ok(Picture { file: file.clone(), projector, plan, digest, blocks })
     }
 
     /// What the chat template writes for it.

@@ -16,6 +16,8 @@ from pathlib import Path
 from devices import MODEL, ROOT, SERIAL, Connected, Pretending, program
 
 PROMPT = 'it\'s "quoted" $(touch hit) `touch hit` \\ & * ~ !\n\nsecond line \N{DEER}\n'
+SEEING = ROOT / "models/vision/converted"
+PHOTO = ROOT / "models/vision/wide.png"
 
 
 def write_checkpoint(folder: Path) -> None:
@@ -69,6 +71,20 @@ class Run(Connected):
         args = ("-m", MODEL, "-n", 12, "--seed", 1, "--top_k", 5)
         expected = self.direct(*args, "-p", "a text\n\nwhy?")
         self.assertEqual(self.output(self.android("run", *args, "-f", "-", "-p", "why?", stdin="a text")), expected)
+
+    def test_an_embedding_model_is_converted_and_run(self) -> None:
+        folder = ROOT / "models/tiny/embed/gemma-embedding"
+        self.output(self.android("run", "convert", folder, "--type", "f32", "-o", "made.gguf"))
+        args = ("embed", "-m", self.home / "made.gguf", "-p", PROMPT)
+        self.assertEqual(self.output(self.android("run", *args)), self.direct(*args))
+
+    def test_an_image_brings_the_projector_along(self) -> None:
+        model, projector = (SEEING / name for name in ("model.gguf", "mmproj-model.gguf"))
+        question = ("--image", PHOTO, "-p", "What?", "-n", 6, "--seed", 1)
+        expected = self.direct("-m", model, *question)
+        self.script(self.home / "pudu", f'[ "$3" = --mmproj ] && echo {projector} || echo {model}')
+        for source in (("-hf", "owner/name"), ("-m", model)):
+            self.assertEqual(self.output(self.android("run", *source, *question)), expected)
 
     def test_hf_file_goes_to_the_hosts_download(self) -> None:
         self.script(self.home / "pudu", f'[ "$*" = "download hf.co/owner/name --hf-file m.gguf" ] && echo {MODEL}')

@@ -187,6 +187,26 @@ static void an_embedding_model_gives_vectors(int threads) {
     pudu_close(engine);
 }
 
+static void an_image_is_read_through_a_projector_in_an_open_file(void) {
+    // One red pixel.
+    const char *request = "{\"max_tokens\": 1, \"messages\": [{\"role\": \"user\", \"content\": [{\"type\": \"image_url\", "
+        "\"image_url\": {\"url\": \"data:image/png;base64,"
+        "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC\"}}]}]}";
+    Listener heard = {0};
+    char settings[64];
+    FILE *projector = fopen(tiny("../vision/converted/mmproj-model.gguf"), "r");
+    CHECK(projector);
+    snprintf(settings, sizeof settings, "{\"projector_descriptor\": {\"fd\": %d}}", fileno(projector));
+    FAILS(pudu_load(model, settings, NULL, NULL, &heard.engine, &error), INVALID_SETTINGS, "another model");
+    CHECK(!pudu_load(tiny("../vision/converted/model.gguf"), settings, NULL, NULL, &heard.engine, NULL));
+    CHECK(!fclose(projector));
+    CHECK(!pudu_chat(heard.engine, request, NULL, on_progress, &heard, NULL, NULL) && heard.share == 1);
+    pudu_close(heard.engine);
+    heard.engine = load();
+    FAILS(pudu_chat(heard.engine, request, NULL, NULL, NULL, NULL, &error), INVALID_REQUEST, "reads only text");
+    pudu_close(heard.engine);
+}
+
 static void *answer_endlessly(void *user) {
     Listener *listener = user;
     listener->status = pudu_chat(listener->engine, ENDLESS, on_chunk, NULL, listener, NULL, NULL);
@@ -279,6 +299,7 @@ int main(int argc, char **argv) {
     a_descriptor_gives_the_same_model();
     faults_have_a_code_and_a_message();
     an_embedding_model_gives_vectors(threads);
+    an_image_is_read_through_a_projector_in_an_open_file();
     another_thread_ends_an_answer(pudu_cancel);
     another_thread_ends_an_answer(pudu_close);
     a_callback_ends_its_answer();

@@ -7,7 +7,7 @@ import unittest
 from typing import Any
 
 from playwright.sync_api import expect, sync_playwright
-from tiny import LETTER, serve_tiny
+from tiny import LETTER, PHOTO, serve_seeing, serve_tiny
 
 PHONE = {"viewport": {"width": 360, "height": 740}, "device_scale_factor": 2, "is_mobile": True, "has_touch": True}
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -41,8 +41,8 @@ class Page(unittest.TestCase):
         cls.browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
         expect.set_options(timeout=120_000)
 
-    def open(self, *flags: object, colours: str = "light") -> None:
-        url = self.enterContext(serve_tiny(*flags)).url
+    def open(self, *flags: object, colours: str = "light", sees: bool = False) -> None:
+        url = self.enterContext((serve_seeing if sees else serve_tiny)(*flags)).url
         self.page = self.enterContext(self.browser.new_context(**PHONE, color_scheme=colours)).new_page()
         self.page.set_default_timeout(120_000)
         self.requests: list[Any] = []
@@ -125,12 +125,31 @@ class Page(unittest.TestCase):
         turns = [("system", "Be brief."), ("user", "First"), ("assistant", "Yes."), ("user", "And?")]
         self.assertEqual(self.sent()[-1], turns)
 
+    def test_an_image_is_sent_and_kept_with_its_chat(self) -> None:
+        self.open("-n", 2, "--ignore-eos", sees=True)
+        with self.page.expect_file_chooser() as chooser:
+            self.tap("Image")
+        chooser.value.set_files([__file__, PHOTO, PHOTO])
+        expect(self.page.locator(".thumbnail")).to_have_count(2)
+        expect(self.page.get_by_role("alert")).to_contain_text("cannot read test_page.py")
+        self.page.get_by_role("button", name="Remove this image").first.tap()
+        self.say("What?")
+        self.finish(1)
+        self.page.reload()
+        self.say("And?")
+        self.finish(2)
+        first, second = (one.post_data_json["messages"][0]["content"] for one in self.requests if one.method == "POST")
+        self.assertEqual([part["type"] for part in first], ["image_url", "text"])
+        self.assertEqual(first, second)
+        expect(self.page.locator(".user img")).to_have_attribute("src", first[0]["image_url"]["url"])
+
     def test_it_asks_for_the_key_and_gives_a_refused_message_back(self) -> None:
         self.open("--api-key", "sesame", "-c", 64, colours="dark")
         expect(self.page.locator("body")).to_have_css("background-color", "rgb(23, 22, 20)")
         self.page.get_by_label("API key").fill("sesame")
         self.tap("Done")
         expect(self.page.get_by_role("heading", level=1)).to_have_text("llama")
+        expect(self.page.get_by_role("button", name="Image")).to_be_hidden()
         self.say("long " * 50)
         expect(self.page.get_by_role("alert")).to_contain_text("context")
         expect(self.page.get_by_label("Message")).to_have_value("long " * 50)

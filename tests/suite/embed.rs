@@ -172,6 +172,7 @@ fn a_checkpoint_that_would_embed_otherwise_is_refused() {
     for (family, file, key, value, cause) in [
         ("bert", "1_Pooling/config", "pooling_mode", json!("max"), "pooling"),
         ("bert", "config", "position_embedding_type", json!("relative_key"), "position_embedding_type"),
+        ("qwen3", "config", "model_type", json!("llama"), "sentence model of the llama family"),
         ("bert", "config", "hidden_act", json!("relu"), "hidden_act"),
         ("gemma-embedding", "2_Dense/config", "activation_function", json!("torch.nn.Tanh"), "activation"),
     ] {

@@ -17,6 +17,7 @@ mod library;
 mod opencl;
 mod opencl_faults;
 mod outputs;
+mod photos;
 mod placement;
 mod process;
 mod published;

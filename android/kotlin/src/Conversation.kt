@@ -39,7 +39,7 @@ class Conversation internal constructor(private val engine: Engine, private val 
         get() = !closed && engine.isInitialized()
 
     /** The turns so far. As [ConversationConfig.initialMessages] they continue the chat elsewhere. */
-    @Volatile var history: List<Message> = config.initialMessages.toList()
+    @Volatile var history: List<Message> = config.initialMessages.map { it.withImagesRead() }
         private set
 
     /** That of the last finished answer. */
@@ -118,7 +118,7 @@ class Conversation internal constructor(private val engine: Engine, private val 
     ): Message {
         try {
             check(!turn.isHeldByCurrentThread) { "a message cannot be sent from within this conversation's answer" }
-            return turn.withLock { converse(work, history + message, context, onPiece) }
+            return turn.withLock { converse(work, history + message.withImagesRead(), context, onPiece) }
         } finally {
             synchronized(pending) { pending.remove(work) }
         }

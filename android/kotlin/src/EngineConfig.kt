@@ -47,6 +47,9 @@ data class LoraAdapter @JvmOverloads constructor(val path: String, val scale: Do
  * @property speculate Without it nothing guesses ahead, and a model's own MTP block is not loaded.
  * @property pooling Replaces an embedding model's own. Any other model then embeds, and no longer answers.
  * @property adapters LoRA adapters for the model. Their effects add up.
+ * @property projectorPath The `mmproj` file that lets the model read images. By default one beside [modelPath].
+ * @property projectorDescriptor The same, as a stretch of an open file.
+ * @property imageMaxTokens The most tokens that an image becomes, 280 by default. With 0, its maker's limit holds.
  */
 data class EngineConfig @JvmOverloads constructor(
     val modelPath: String? = null,
@@ -61,6 +64,9 @@ data class EngineConfig @JvmOverloads constructor(
     val speculate: Boolean = true,
     val pooling: Pooling? = null,
     val adapters: List<LoraAdapter> = emptyList(),
+    val projectorPath: String? = null,
+    val projectorDescriptor: ModelDescriptor? = null,
+    val imageMaxTokens: Int? = null,
 ) {
     init {
         require((modelPath == null) != (modelDescriptor == null)) { "give either modelPath or modelDescriptor" }
@@ -80,6 +86,10 @@ data class EngineConfig @JvmOverloads constructor(
         "adapters" to adapters.map { mapOf("path" to it.path, "scale" to it.scale) },
         "no_speculation" to true.takeUnless { speculate },
         "pooling" to pooling?.name?.lowercase(),
+        "projector" to projectorPath,
+        "projector_descriptor" to
+            projectorDescriptor?.run { jsonOf("fd" to fd, "offset" to offset, "length" to length) },
+        "image_max_tokens" to imageMaxTokens,
     )
 
     /** Android points `java.io.tmpdir` at the app's own cache. Elsewhere that folder is shared with other users. */

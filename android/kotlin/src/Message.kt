@@ -1,5 +1,8 @@
 package pudu
 
+import java.io.File
+import java.io.IOException
+
 /** Who wrote a message. */
 enum class Role(val value: String) {
     SYSTEM("system"),
@@ -13,6 +16,22 @@ sealed class Content {
     /** It stays text, whatever tokens it spells. */
     data class Text(val text: String) : Content() {
         override fun toString() = text
+    }
+
+    /** A JPEG, PNG or WebP file, for a model that has a projector. The array must not be changed later. */
+    class ImageBytes(val bytes: ByteArray) : Content() {
+        override fun equals(other: Any?) = other is ImageBytes && bytes.contentEquals(other.bytes)
+
+        override fun hashCode() = bytes.contentHashCode()
+    }
+
+    /** It is read when its message is sent, and is an [ImageBytes] in the history. */
+    data class ImageFile(val absolutePath: String) : Content() {
+        internal fun read() = try {
+            ImageBytes(File(absolutePath).readBytes())
+        } catch (fault: IOException) {
+            throw FileException("cannot read the image: ${fault.message}")
+        }
     }
 
     /** The result of the first unanswered call of [name]. A string is sent as it is, and anything else as JSON. */
@@ -51,6 +70,10 @@ data class Message(
     val channels: Map<String, String> = emptyMap(),
 ) {
     override fun toString() = contents.toString()
+
+    /** A camera app may write its next photo to the same file. */
+    internal fun withImagesRead() =
+        copy(contents = Contents(contents.contents.map { if (it is Content.ImageFile) it.read() else it }))
 
     companion object {
         const val THOUGHT = "thought"

@@ -1,6 +1,8 @@
 package pudu
 
 import org.json.JSONObject
+import kotlin.io.encoding.Base64
+import kotlin.io.encoding.ExperimentalEncodingApi
 
 /** OpenAI's form of a chat. There each result of a tool is a message, and has the id of its call. */
 internal fun toWire(messages: List<Message>): List<JSONObject> = buildList {
@@ -20,10 +22,28 @@ internal fun toWire(messages: List<Message>): List<JSONObject> = buildList {
 
 private fun Message.toWire() = jsonOf(
     "role" to role.value,
-    "content" to toString(),
+    "content" to contents.toWire(),
     "reasoning_content" to channels[Message.THOUGHT],
     "tool_calls" to toolCalls.map { it.toWire() }.ifEmpty { null },
 )
+
+/** Text alone is one string, so that its parts are joined as they print. */
+private fun Contents.toWire(): Any {
+    if (contents.none { it is Content.ImageBytes || it is Content.ImageFile }) return toString()
+    return contents.mapNotNull { part ->
+        when (part) {
+            is Content.Text -> jsonOf("type" to "text", "text" to part.text)
+            is Content.ImageBytes -> part.toWire()
+            is Content.ImageFile -> part.read().toWire()
+            is Content.ToolResponse -> null
+        }
+    }
+}
+
+/** Android has `java.util.Base64` only from version 8. The library knows a format by its bytes. */
+@OptIn(ExperimentalEncodingApi::class)
+private fun Content.ImageBytes.toWire() =
+    jsonOf("type" to "image_url", "image_url" to jsonOf("url" to "data:;base64,${Base64.encode(bytes)}"))
 
 private fun ToolCall.toWire() = jsonOf(
     "id" to id,

@@ -9,6 +9,7 @@ pub const HELP: &str = r#"/retry        Answer the last message again
 /clear        Start anew
 /system TEXT  Set the system prompt; alone it shows it, and /system "" removes it
 /read FILE    Put a file before the next message
+/image FILE   Put an image before the next message
 /save FILE    Write the chat as JSON
 /load FILE    Go on with a saved chat
 /bye          Leave, as Ctrl-D does
@@ -25,6 +26,7 @@ pub enum Command {
     ShowSystem,
     System(String),
     Read(PathBuf),
+    Image(PathBuf),
     Save(PathBuf),
     Load(PathBuf),
     Bye,
@@ -56,6 +58,7 @@ impl Command {
             "system" if argument.is_empty() => Ok(Command::ShowSystem),
             "system" => Ok(Command::System(unquoted(argument).into())),
             "read" => path().map(Command::Read),
+            "image" => path().map(Command::Image),
             "save" => path().map(Command::Save),
             "load" => path().map(Command::Load),
             // Models such as Qwen3 and SmolLM3 take these in a message.

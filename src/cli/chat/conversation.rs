@@ -22,6 +22,10 @@ impl Conversation {
         longer
     }
 
+    pub fn len(&self) -> usize {
+        self.history.len()
+    }
+
     /// The system prompt, and the history from `start` on.
     pub fn messages(&self, start: usize) -> Vec<Message> {
         self.system.iter().chain(&self.history[start..]).cloned().collect()
@@ -31,6 +35,11 @@ impl Conversation {
     pub fn turn_starts(&self) -> Vec<usize> {
         let starts_turn = |&index: &usize| index == self.first_seen || self.history[index].role == Role::User;
         (self.first_seen..self.history.len()).filter(starts_turn).collect()
+    }
+
+    /// Whether a message that the model still sees, and that lies before `start`, has an image.
+    pub fn sees_image_before(&self, start: usize) -> bool {
+        self.history[self.first_seen..start].iter().any(Message::has_image)
     }
 
     /// Takes the last turn back, and gives its message.

@@ -8,10 +8,11 @@ mod saved;
 mod window;
 
 use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use pudu::text::Message;
+use pudu::text::{Message, Part};
 use pudu::{ErrorKind, Generation, Prompt, Request, Session, StopReason};
 
 use super::console::{self, Exit};
@@ -31,6 +32,9 @@ pub struct Args {
     /// The first message
     #[arg(short, long, value_name = "TEXT")]
     prompt: Option<String>,
+    /// A JPEG, PNG or WebP file that the first message asks about; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     #[arg(short, long, hide = true)]
     interactive: bool,
     #[command(flatten)]
@@ -43,17 +47,17 @@ struct Chat<'a> {
     recipe: Recipe<'a>,
     session: Session,
     conversation: Conversation,
-    /// What `/read` has put before the next message.
-    documents: Vec<String>,
+    /// What `/read` and `/image` have put before the next message.
+    attached: Vec<Part>,
     /// Of the last message. With one seed, each would give the same answer.
     retries: u64,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    start(&args.load, &args.answer, args.prompt)
+    start(&args.load, &args.answer, input::images(&args.image)?, args.prompt)
 }
 
-pub fn start(load: &Load, answer: &Answer, mut first: Option<String>) -> Result<()> {
+pub fn start(load: &Load, answer: &Answer, images: Vec<Part>, mut first: Option<String>) -> Result<()> {
     let at_terminal = std::io::stdin().is_terminal();
     let recipe = answer.recipe()?;
     let mut settings = load.settings();
@@ -61,8 +65,9 @@ pub fn start(load: &Load, answer: &Answer, mut first: Option<String>) -> Result<
     let session = recipe.load(&load.path()?, &settings)?;
     session.preparer().template()?;
     let conversation = Conversation::new(recipe.system.iter().cloned().collect());
-    let mut chat = Chat { recipe, session, conversation, documents: Vec::new(), retries: 0 };
+    let mut chat = Chat { recipe, session, conversation, attached: images, retries: 0 };
     chat.check_system(chat.conversation.system.as_ref())?;
+    chat.check_images(&[input::question(chat.attached.clone(), ".".into())])?;
     console::announce(&chat.session.placement(), chat.session.notes());
     note!("Ctrl-C ends an answer, /help lists the commands, and /bye or Ctrl-D leaves.");
     let mut keyboard = Keyboard::new()?;
@@ -97,10 +102,15 @@ impl Chat<'_> {
             Command::Bye => {}
             Command::Say(text) if text.trim().is_empty() => {}
             Command::Say(text) => {
-                let documents = std::mem::take(&mut self.documents);
-                let text = documents.iter().rfold(text, |text, document| input::with_document(document, &text));
+                let had_files = !self.attached.is_empty();
+                let before = self.conversation.len();
+                let question = self.question(text);
                 self.retries = 0;
-                self.reply(self.conversation.with(Message::user(text)))?;
+                let outcome = self.reply(self.conversation.with(question));
+                if had_files && self.conversation.len() == before {
+                    note!("The files that went with this message are dropped; attach them again.");
+                }
+                outcome?;
             }
             Command::Retry => {
                 let mut asked = self.conversation.clone();
@@ -108,14 +118,14 @@ impl Chat<'_> {
                 self.retries += 1;
                 self.reply(asked.with(question))?;
             }
-            Command::Undo if self.documents.pop().is_some() => note!("The file is taken back."),
+            Command::Undo if self.attached.pop().is_some() => note!("The file is taken back."),
             Command::Undo => {
                 self.conversation.undo().context("there is nothing to undo")?;
                 note!("The last message and its answer are taken back.");
             }
             Command::Clear => {
                 self.conversation = Conversation::new(self.conversation.system.iter().cloned().collect());
-                self.documents.clear();
+                self.attached.clear();
                 note!("The conversation is cleared.");
             }
             Command::Help => say!("{}", command::HELP)?,
@@ -133,7 +143,14 @@ impl Chat<'_> {
                 overwrite::check_input(&path)?;
                 let document = input::prompt(Some(&path))?;
                 ensure!(!document.trim().is_empty(), "{} is empty", path.display());
-                self.documents.push(document);
+                self.attached.push(Part::Text(document));
+                note!("{} goes before your next message.", path.display());
+            }
+            Command::Image(path) => {
+                overwrite::check_input(&path)?;
+                let image = input::image(&path)?;
+                self.check_images(&[input::question(vec![image.clone()], ".".into())])?;
+                self.attached.push(image);
                 note!("{} goes before your next message.", path.display());
             }
             Command::Save(path) => {
@@ -143,9 +160,30 @@ impl Chat<'_> {
             Command::Load(path) => {
                 let loaded = Conversation::new(saved::read(&path)?);
                 self.check_system(loaded.system.as_ref())?;
+                self.check_images(&loaded.messages(0))?;
                 note!("Loaded {} messages.", loaded.messages(0).len());
                 self.conversation = loaded;
             }
+        }
+        Ok(())
+    }
+
+    /// The next message, with all that is attached.
+    fn question(&mut self, mut text: String) -> Message {
+        let mut images = Vec::new();
+        while let Some(part) = self.attached.pop() {
+            match part {
+                Part::Text(document) => text = input::with_document(&document, &text),
+                image => images.insert(0, image),
+            }
+        }
+        input::question(images, text)
+    }
+
+    /// An image that the model cannot read would fail every later message.
+    fn check_images(&self, messages: &[Message]) -> Result<()> {
+        if messages.iter().any(Message::has_image) {
+            self.session.preparer().count_tokens(&self.request(messages.to_vec()))?;
         }
         Ok(())
     }
@@ -191,12 +229,14 @@ impl Chat<'_> {
             window::turns_to_keep(starts.len(), fixed, self.longest_prompt(), |count| tokens(last_turns(count)))?;
         let request = self.request(last_turns(kept));
         let generation = self.session.preparer().prepare(&request)?;
+        let first_kept = starts[starts.len() - kept];
+        let images = if asked.sees_image_before(first_kept) { ", images and all" } else { "" };
         match starts.len() - kept {
             0 => {}
-            1 => note!("note: the context is full, so the oldest turn was dropped"),
-            dropped => note!("note: the context is full, so the {dropped} oldest turns were dropped"),
+            1 => note!("note: the context is full, so the oldest turn was dropped{images}"),
+            dropped => note!("note: the context is full, so the {dropped} oldest turns were dropped{images}"),
         }
-        asked.first_seen = starts[starts.len() - kept];
+        asked.first_seen = first_kept;
         Ok((request, generation))
     }
 

@@ -144,6 +144,10 @@ impl Checkpoint {
         Ok(Checkpoint { metadata: model.metadata, tensors, inputs })
     }
 
+    pub fn embeds(&self) -> bool {
+        self.metadata.iter().any(|(key, _)| key.ends_with(".pooling_type"))
+    }
+
     pub fn parameters(&self) -> u64 {
         self.tensors.iter().map(|tensor| tensor.dims.iter().product::<usize>() as u64).sum()
     }

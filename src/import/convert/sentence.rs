@@ -15,7 +15,7 @@ pub const MODULES: &str = "modules.json";
 pub const SETTINGS: &str = "sentence_bert_config.json";
 
 /// In other families the makers' own code often changes attention, and no key says so.
-const ARCHITECTURES: [&str; 4] = ["bert", "nomic-bert", "gemma-embedding", "qwen3"];
+const ARCHITECTURES: [&str; 5] = ["bert", "nomic-bert", "gemma-embedding", "gemma3", "qwen3"];
 /// Each mode's name, the flag that older versions had for it, and its number in a GGUF.
 const POOLINGS: [(&str, &str, Option<u32>); 6] = [
     ("mean", "pooling_mode_mean_tokens", Some(1)),
@@ -47,10 +47,9 @@ impl Module {
 
 /// Makes an embedding model of one that has the modules.
 pub fn add(input: &Input, model: &mut Description) -> Result<()> {
-    if !ARCHITECTURES.contains(&model.architecture) {
-        return Ok(());
-    }
     let Some(modules) = read_json::<Vec<Module>>(input.folder, MODULES)? else { return Ok(()) };
+    let family = model.architecture;
+    ensure!(ARCHITECTURES.contains(&family), "{MODULES}: cannot convert a sentence model of the {family} family");
     // Every vector is scaled to length 1.
     let normalisers = usize::from(modules.last().is_some_and(|last| last.kind() == "Normalize"));
     let (pooling, dense) = split(&modules[..modules.len() - normalisers]).with_context(|| {
@@ -63,7 +62,7 @@ pub fn add(input: &Input, model: &mut Description) -> Result<()> {
     add_dense(input, dense, model)?;
     add_length(input, model)?;
     if model.metadata.string("tokenizer.ggml.model")? != Some("bert") {
-        input.text.only("is_causal", &[(model.architecture == "qwen3").into()])?;
+        input.text.only("is_causal", &[(family != "gemma-embedding").into()])?;
         input.file(SETTINGS)?.only("do_lower_case", &[false.into()])?;
         add_closing_token(input, model)?;
     }

@@ -56,7 +56,11 @@ fn a_published_projector_is_fetched_only_when_it_is_asked_for_and_then_found_off
     assert_eq!([client.projector("").unwrap(), client.projector(":F32").unwrap()], [&*path; 2]);
     assert!(client.server.requests().is_empty());
 
-    assert_fails(Client::of(files(&[NAME]), |_, _| {}).projector(""), "reads only text");
+    let blind = Client::of(files(&[NAME]), |_, _| {});
+    assert_fails(blind.projector(""), "reads only text");
+    assert!(!blind.server.requests().is_empty());
+    assert_fails(blind.projector(""), "reads only text");
+    assert!(blind.server.requests().is_empty());
 }
 
 #[test]

@@ -16,9 +16,9 @@ async function send(path, key, options) {
   return response;
 }
 
-export async function modelName(key) {
+export async function describeModel(key) {
   const { data } = await (await send("v1/models", key)).json();
-  return data[0].id;
+  return data[0];
 }
 
 /** Yields the chunks of an answer, and throws unless it comes to its end. */

@@ -1,9 +1,10 @@
 // The page's state, and what its controls do.
 
-import { modelName, Refusal, streamAnswer } from "./client.js";
+import { describeModel, Refusal, streamAnswer } from "./client.js";
+import * as images from "./images.js";
 import { element } from "./markdown.js";
 import * as storage from "./storage.js";
-import { answerView, button, userView } from "./view.js";
+import { answerView, button, imageView, userView } from "./view.js";
 
 /** Drawing more often would take the phone's cores from the model. */
 const REDRAW_MS = 100;
@@ -20,6 +21,8 @@ const settings = storage.loadSettings();
 let chat;
 /** Aborts the answer that is coming, if one is. */
 let answering = null;
+/** The ids of the images that go with the next message. */
+let attached = [];
 
 function complain(text) {
   byId("problem").textContent = text;
@@ -27,13 +30,14 @@ function complain(text) {
 }
 
 function report(error) {
-  complain(error instanceof Refusal ? error.message : `The server cannot be reached: ${error.message}`);
+  const isKnown = error instanceof Refusal || error instanceof images.MissingImage;
+  complain(isKnown ? error.message : `The server cannot be reached: ${error.message}`);
   if (error.code === "invalid_api_key") openSettings();
 }
 
-function keep(save, value) {
+async function keep(save, value) {
   try {
-    save(value);
+    await save(value);
   } catch (error) {
     complain(`The browser did not keep this: ${error.message}`);
   }
@@ -62,6 +66,31 @@ function setDraft(text) {
   fitDraft();
 }
 
+function setAttached(ids) {
+  attached = ids;
+  const thumbnail = (id) =>
+    button("", imageView(id, "thumbnail", "Remove this image"), () => {
+      setAttached(attached.filter((other) => other !== id));
+      keep(images.forget, id);
+    });
+  byId("attached").replaceChildren(...ids.map(thumbnail));
+}
+
+/** The message waits for them. */
+async function attach(files) {
+  complain("");
+  byId("send").disabled = true;
+  for (const file of files) {
+    try {
+      const id = await images.take(file);
+      setAttached([...attached, id]);
+    } catch {
+      complain(`This browser cannot read ${file.name} as an image.`);
+    }
+  }
+  byId("send").disabled = false;
+}
+
 function fitDraft() {
   draft.style.height = "auto";
   draft.style.height = `${draft.scrollHeight + 2}px`;
@@ -74,9 +103,16 @@ function setAnswering(controller) {
   byId("stop").hidden = !controller;
 }
 
-function requestFor(turns) {
+async function turnFor({ role, content, thought, images: ids = [] }) {
+  const urls = await Promise.all(ids.map(images.dataUrl));
+  const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  if (content) parts.push({ type: "text", text: content });
+  return { role, content: ids.length > 0 ? parts : content, reasoning_content: thought || null };
+}
+
+async function requestFor(turns) {
   const system = chat.system ? [{ role: "system", content: chat.system }] : [];
-  const sent = turns.map(({ role, content, thought }) => ({ role, content, reasoning_content: thought || null }));
+  const sent = await Promise.all(turns.map(turnFor));
   const variables = settings.thinking ? { enable_thinking: settings.thinking === "on" } : {};
   return { messages: [...system, ...sent], chat_template_kwargs: variables };
 }
@@ -116,7 +152,7 @@ async function answer(turns) {
     if (follows) messages.scrollTop = messages.scrollHeight;
   };
   try {
-    await receive(streamAnswer(requestFor(turns), settings.key, answering.signal), message, () => {
+    await receive(streamAnswer(await requestFor(turns), settings.key, answering.signal), message, () => {
       timer ??= setTimeout(redraw, REDRAW_MS);
     });
   } catch (error) {
@@ -136,9 +172,13 @@ async function answer(turns) {
 async function send(event) {
   event.preventDefault();
   const content = draft.value;
-  if (answering || content.trim() === "") return;
+  const ids = attached;
+  if (answering || byId("send").disabled || (content.trim() === "" && ids.length === 0)) return;
   setDraft("");
-  if (!(await answer([...chat.messages, { role: "user", content }]))) {
+  setAttached([]);
+  for (const id of ids) keep(images.save, id);
+  if (!(await answer([...chat.messages, { role: "user", content, images: ids }]))) {
+    setAttached([...ids, ...attached]);
     setDraft([content, draft.value].filter(Boolean).join("\n"));
   }
 }
@@ -149,7 +189,7 @@ function retry() {
 
 function listChats() {
   const row = (saved) => {
-    const title = saved.messages[0].content.slice(0, 80);
+    const title = saved.messages[0].content.slice(0, 80) || "An image";
     const choose = () => {
       if (saved.id !== chat.id) open(saved.id);
       byId("chats").close();
@@ -157,6 +197,7 @@ function listChats() {
     const remove = () => {
       if (!confirm(`Delete "${title}"?`)) return;
       keep(storage.deleteChat, saved);
+      for (const id of saved.messages.flatMap((message) => message.images ?? [])) keep(images.forget, id);
       if (saved.id === chat.id) {
         chat.isDeleted = true;
         open();
@@ -190,7 +231,9 @@ function paint() {
 }
 
 async function showModel() {
-  byId("model").textContent = await modelName(settings.key);
+  const { id, modalities } = await describeModel(settings.key);
+  byId("model").textContent = id;
+  byId("attach").hidden = !modalities?.vision;
   complain("");
 }
 
@@ -205,6 +248,16 @@ byId("open-chats").addEventListener("click", () => {
 settingsForm.addEventListener("input", changeSetting);
 // If the key is still wrong, the next message says so.
 byId("settings").addEventListener("close", () => showModel().catch(() => {}));
+byId("attach").addEventListener("click", () => byId("picker").click());
+byId("picker").addEventListener("change", ({ target }) => {
+  attach([...target.files]);
+  // Otherwise the same file could not be chosen again.
+  target.value = "";
+});
+draft.addEventListener("paste", ({ clipboardData }) => {
+  // Office programs copy a picture of the text along with it.
+  if (!byId("attach").hidden && !clipboardData.getData("text/plain")) attach([...clipboardData.files]);
+});
 draft.addEventListener("input", fitDraft);
 draft.addEventListener("keydown", (event) => {
   // A phone's keyboard has no other way to start a line.

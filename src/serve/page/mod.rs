@@ -15,11 +15,12 @@ pub struct File {
     text: &'static str,
 }
 
-static FILES: [File; 7] = [
+static FILES: [File; 8] = [
     File { path: "/", media_type: "text/html; charset=utf-8", text: include_str!("index.html") },
     File { path: "/style.css", media_type: "text/css; charset=utf-8", text: include_str!("style.css") },
     File { path: "/main.js", media_type: SCRIPT, text: include_str!("main.js") },
     File { path: "/client.js", media_type: SCRIPT, text: include_str!("client.js") },
+    File { path: "/images.js", media_type: SCRIPT, text: include_str!("images.js") },
     File { path: "/markdown.js", media_type: SCRIPT, text: include_str!("markdown.js") },
     File { path: "/storage.js", media_type: SCRIPT, text: include_str!("storage.js") },
     File { path: "/view.js", media_type: SCRIPT, text: include_str!("view.js") },

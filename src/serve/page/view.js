@@ -1,13 +1,24 @@
 // The elements of a message.
 
+import { dataUrl } from "./images.js";
 import { element, render } from "./markdown.js";
 
 export function button(className, label, onclick) {
   return element("button", { type: "button", className, onclick }, label);
 }
 
-export function userView(message) {
-  return element("article", { className: "user", dir: "auto" }, message.content);
+export function imageView(id, className, alt) {
+  const image = element("img", { className, alt });
+  dataUrl(id).then(
+    (url) => image.setAttribute("src", url),
+    (error) => image.setAttribute("alt", error.message),
+  );
+  return image;
+}
+
+export function userView({ content, images = [] }) {
+  const pictures = images.map((id) => imageView(id, "", "An image"));
+  return element("article", { className: "user", dir: "auto" }, ...pictures, content);
 }
 
 /** Returns the element, and a function that brings it up to date with the message. */

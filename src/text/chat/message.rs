@@ -1,5 +1,7 @@
 //! The turns of a chat.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -45,7 +47,7 @@ pub enum Part {
     /// It stays text, whatever tokens it spells.
     Text(String),
     /// The bytes of a JPEG, PNG or WebP file. A model that cannot see refuses it.
-    Image(Vec<u8>),
+    Image(Arc<[u8]>),
 }
 
 /// A function that the assistant called.

@@ -197,7 +197,7 @@ fn messages_are_read_and_written_as_openai_does() {
         {"role": "tool", "content": "r", "tool_call_id": "1"},
     ]);
     let messages = parse(json.clone());
-    assert_eq!(messages[0].content, [Part::Text("a".into()), Part::Image(vec![1, 2])]);
+    assert_eq!(messages[0].content, [Part::Text("a".into()), Part::Image([1, 2].into())]);
     assert_eq!(messages[2], Message::tool("1", "r"));
     assert_eq!(serde_json::to_value(&messages).unwrap(), json);
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -65,12 +65,15 @@ enum WirePart {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object with a url")]
-struct WireImage {
-    url: String,
-    /// A hint that a server is free to ignore.
-    #[serde(rename = "detail")]
-    _detail: Option<IgnoredAny>,
+#[serde(untagged, deny_unknown_fields, expecting = "image_url must be an object with a url")]
+enum WireImage {
+    Bare(String),
+    Whole {
+        url: String,
+        /// A hint that a server is free to ignore.
+        #[serde(rename = "detail")]
+        _detail: Option<IgnoredAny>,
+    },
 }
 
 impl TryFrom<WireMessage> for Message {
@@ -105,12 +108,23 @@ impl TryFrom<WireMessage> for Message {
 fn read_part(part: Value) -> Result<Part> {
     match serde_json::from_value(part)? {
         WirePart::Text { text } => Ok(Part::Text(text)),
-        WirePart::ImageUrl { image_url } => {
-            let data = image_url.url.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,"));
-            let (_, data) = data.context("an image must be a data: URL in base64, since pudu fetches none")?;
-            Ok(Part::Image(BASE64_STANDARD.decode(data).ok().context("an image's URL is not valid base64")?))
+        WirePart::ImageUrl { image_url: WireImage::Bare(url) | WireImage::Whole { url, .. } } => {
+            Ok(Part::Image(read_data_url(&url)?.into()))
         }
     }
+}
+
+/// Clients break base64 into lines, leave its padding out, or use its alphabet for URLs.
+fn read_data_url(url: &str) -> Result<Vec<u8>> {
+    let data = url.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,"));
+    let (_, data) = data.context("an image must be a data: URL in base64, since pudu fetches none")?;
+    let usual = |digit| match digit {
+        b'-' => b'+',
+        b'_' => b'/',
+        _ => digit,
+    };
+    let digits = data.trim_end().trim_end_matches('=').bytes().filter(|digit| !digit.is_ascii_whitespace());
+    BASE64_STANDARD_NO_PAD.decode(Vec::from_iter(digits.map(usual))).ok().context("an image's URL is not valid base64")
 }
 
 /// OpenAI writes the arguments as a string of JSON, and `transformers` as an object.
@@ -150,7 +164,13 @@ fn write_part(part: &Part) -> Value {
     match part {
         Part::Text(text) => json!({"type": "text", "text": text}),
         Part::Image(bytes) => {
-            let url = format!("data:application/octet-stream;base64,{}", BASE64_STANDARD.encode(bytes));
+            let media_type = match bytes[..] {
+                [0xff, 0xd8, ..] => "image/jpeg",
+                [0x89, b'P', b'N', b'G', ..] => "image/png",
+                [b'R', b'I', b'F', b'F', ..] => "image/webp",
+                _ => "application/octet-stream",
+            };
+            let url = format!("data:{media_type};base64,{}", BASE64_STANDARD.encode(bytes));
             json!({"type": "image_url", "image_url": {"url": url}})
         }
     }

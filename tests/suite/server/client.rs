@@ -34,7 +34,12 @@ impl Server {
     pub fn with_key_variable(path: &str, flags: &[&str], key: &str) -> Server {
         let scratch = Scratch::new();
         let template = scratch.file("template", TEMPLATE);
-        let mut serve = command(["serve", "-m", path, "-t", "1", "--port", "0", "--chat-template-file", &template]);
+        Server::as_it_is(path, &[&["--chat-template-file", &template], flags].concat(), key)
+    }
+
+    /// With the model's own template.
+    pub fn as_it_is(path: &str, flags: &[&str], key: &str) -> Server {
+        let mut serve = command(["serve", "-m", path, "-t", "1", "--port", "0"]);
         let mut child = serve.args(["-ngl", "0"]).args(flags).env("PUDU_API_KEY", key).spawn().unwrap();
         let mut stderr = BufReader::new(child.stderr.take().unwrap());
         let mut said = String::new();

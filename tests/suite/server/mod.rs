@@ -3,6 +3,7 @@
 mod access;
 mod client;
 mod embeddings;
+mod images;
 mod limits;
 
 use serde_json::{Value, json};
