@@ -63,7 +63,7 @@ GEMMA4_TEXT: Json = {
     "head_dim": 16, "global_head_dim": 32, "sliding_window": 40, "num_hidden_layers": 4,
     "layer_types": [SLIDING, FULL] * 2, "vocab_size_per_layer_input": VOCABULARY}
 GEMMA4_TOWER = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 2,
-                "num_key_value_heads": 2, "head_dim": 12, "patch_size": 2, "position_embedding_size": 216}
+                "num_key_value_heads": 2, "head_dim": 20, "patch_size": 2, "position_embedding_size": 216}
 GEMMA4_MARKERS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>",
                   "audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>",
                   "video_token": "<|video|>"}

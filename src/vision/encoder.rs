@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::photo::Photo;
+use super::photo::{MOST_KEPT, Photo};
 use super::picture::Picture;
 use super::pixels::{Pixels, Size};
 use crate::backend::Row;
@@ -131,9 +131,10 @@ fn most_patches(picture: &Picture) -> usize {
     picture.plan.tiles.iter().map(|tile| picture.projector.grid(tile.size).area()).fold(1, usize::max)
 }
 
-/// The views, and the patches in the three forms that a merger has them in.
+/// The photo and its views, and the patches in the three forms that a merger has them in.
 fn own_memory(picture: &Picture, engine: &Engine) -> u64 {
     let patches = 3 * most_patches(picture) * picture.projector.tower.width * size_of::<f32>();
     let products = Products::bytes(picture.projector.linears(), engine.placement().prompt_threads);
-    (3 * picture.plan.pixels() + patches + products) as u64
+    let photo = Photo::open(&picture.file).map_or(0, |photo| photo.size().area().min(MOST_KEPT));
+    (3 * (photo + picture.plan.pixels()) + patches + products) as u64
 }

@@ -29,3 +29,4 @@ mod support;
 mod templates;
 mod text_files;
 mod tools;
+mod vision;

@@ -66,10 +66,11 @@ impl Scheduler {
     /// The slot that `next` can have now: its own conversation's, or else the one that has been idle longest.
     fn slot_for(&self, next: &Generation, engine: &Engine) -> Option<usize> {
         let oldest = self.idle_slots().min_by_key(|&slot| self.tenancies[slot].recency)?;
-        // Waiting for rows that another is about to evaluate costs less than evaluating them twice.
+        // Waiting for rows that another is about to evaluate costs less than evaluating them twice, unless it
+        // has an image to encode first.
         let is_ahead = |running: &Running| {
-            running.held(engine)
-                < shared(&running.generation.history, &next.history).min(running.generation.prompt_tokens())
+            let common = shared(&running.generation.history, &next.history).min(running.generation.prompt_tokens());
+            running.held(engine) < common && running.lacking_tiles(engine).next().is_none()
         };
         let lengths =
             self.running.iter().map(|running| running.generation.history.len().max(engine.longest(running.slot)));

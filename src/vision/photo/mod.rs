@@ -17,7 +17,7 @@ use crate::{ErrorKind, system};
 const MOST_PIXELS: usize = 16_384 * 12_288;
 const LONGEST_SIDE: usize = 65_535;
 /// A larger image is made smaller while it is decoded. No projector looks at more.
-const MOST_KEPT: usize = 1 << 24;
+pub const MOST_KEPT: usize = 1 << 24;
 
 const CUT_SHORT: &str = "the file is cut short";
 

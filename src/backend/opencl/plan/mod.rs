@@ -141,6 +141,9 @@ pub fn memory_needed(model: &Model, span: &Span) -> u64 {
     let weights = linears.map(|linear| weights::device_bytes(&linear.weight));
     // Layers share their scratch, which is about a row for each projection.
     let widest = layers.iter().map(|layer| layer.linears().iter().map(|linear| linear.weight.rows()).sum()).max();
+    // A matrix with clamps has its input and its output once more.
+    let has_clamps = layers.iter().flat_map(|layer| layer.linears()).any(|linear| linear.clamps != Clamps::NONE);
+    let widest = widest.map(|rows: usize| if has_clamps { 2 * rows } else { rows });
     let scratch = Rows::bytes(span.batch, widest.unwrap_or(0) + 3 * model.width + model.per_layer_width());
     let logits = model.head.as_ref().map(|_| Rows::bytes(head_rows(model, span), model.vocab()));
     let companion = span.companion(model).map(|companion| companion::scratch_bytes(companion, span));
