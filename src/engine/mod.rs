@@ -96,8 +96,9 @@ impl Bounds {
             return Err(self.too_long(prompt.len()));
         }
         if let Some(block) = prompt.two_way_blocks().find(|block| block.len() > self.batch) {
-            let fault = format!("a block of {} rows is more than the batch of {}", block.len(), self.batch);
-            return Err(ErrorKind::InvalidRequest.error(fault).see(&[Setting::Batch]));
+            let fault =
+                format!("an image or other block of {} rows is more than the batch of {}", block.len(), self.batch);
+            return Err(ErrorKind::InvalidRequest.error(fault).see(&[Setting::Batch, Setting::ImageMaxTokens]));
         }
         prompt.check(0, self.vocab, self.width)
     }

@@ -51,15 +51,14 @@ pub fn projectors(paths: &[String], tag: Option<&str>) -> Vec<String> {
     let own = TYPES.into_iter().filter(|kind| tag.is_some_and(|tag| tag.eq_ignore_ascii_case(kind)));
     let model = gguf(paths, tag).map(|parts| parts[0].to_ascii_lowercase()).unwrap_or_default();
     let mut found: Vec<_> = paths.iter().filter(|path| is_projector(path)).cloned().collect();
+    // A repository may hold models of several sizes.
+    let is_common = |word: &str| ["mmproj", "model"].contains(&word) || TYPES.iter().any(|kind| carries(word, kind));
+    let is_foreign = |word: &&str| !is_common(word) && model.split(['-', '.', '/']).all(|own| own != *word);
+    let foreign = |path: &String| path.to_ascii_lowercase().split(['-', '.', '/']).filter(is_foreign).count();
+    let fewest = found.iter().map(foreign).min();
+    found.retain(|path| Some(foreign(path)) == fewest);
     found.sort_by_cached_key(|path| {
-        // A repository may hold models of several sizes.
-        let lower = path.to_ascii_lowercase();
-        let is_common =
-            |word: &str| ["mmproj", "model"].contains(&word) || TYPES.iter().any(|kind| carries(word, kind));
-        let model_words: Vec<_> = model.split(['-', '.', '/']).collect();
-        let foreign =
-            lower.split(['-', '.', '/']).filter(|word| !is_common(word) && !model_words.contains(word)).count();
-        (foreign, own.clone().chain(TYPES).take_while(|kind| !carries(path, kind)).count(), path.len())
+        (own.clone().chain(TYPES).take_while(|kind| !carries(path, kind)).count(), path.len())
     });
     found
 }
@@ -204,6 +203,7 @@ mod tests {
         let paths: Vec<_> = paths.split(' ').map(String::from).collect();
         let best = [None, Some("F16"), Some("Q6_K")].map(|tag| projectors(&paths, tag).remove(0));
         assert_eq!(best, ["mmproj-m-2B-Q8_0.gguf", "mmproj-m-2B-f16.gguf", "mmproj-m-8B-F32.gguf"]);
+        assert_eq!(projectors(&paths, Some("m-8B-Q6_K.gguf")), ["mmproj-m-8B-F32.gguf"]);
     }
 
     #[test]

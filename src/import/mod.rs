@@ -42,8 +42,12 @@ pub fn resolve(spec: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
 
 /// As [`resolve`], for this file of the repository.
 pub fn resolve_file(spec: &str, file: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
-    let address = Address::parse(spec, Hub::from_env().endpoint())?;
-    resolve(&format!("{}:{file}", address.repository), progress)
+    resolve(&with_file(spec, file)?, progress)
+}
+
+/// The `spec` that names this file of the same repository.
+pub fn with_file(spec: &str, file: &str) -> Result<String> {
+    Ok(format!("{}:{file}", Address::parse(spec, Hub::from_env().endpoint())?.repository))
 }
 
 /// Converts the safetensors in a folder or a repository, or a GGUF file, to a GGUF of this type.
@@ -145,7 +149,10 @@ fn resolve_in(repository: &Repository, hub: &Hub, tag: Option<&str>, progress: &
         return resolve_in(repository, hub, tag, progress);
     }
     let path = conversions.make(&folder, kind, progress)?;
-    store::drop_checkpoint(repository, &conversions.folder);
+    // Text needs no projector, so a failure waits until an image comes, with the safetensors kept for another try.
+    if !convert::has_projector(&folder) || conversions.make_projector(&folder, kind, progress).is_ok() {
+        store::drop_checkpoint(repository, &conversions.folder);
+    }
     Ok(path)
 }
 
@@ -223,10 +230,6 @@ impl Conversions<'_> {
         })?;
         let kind = kind.unwrap_or(default);
         checkpoint.write(kind, &self.path(kind), progress)?;
-        // The safetensors are about to be dropped. A failure waits until an image comes, and text does not need it.
-        if convert::has_projector(source) {
-            self.make_projector(source, Some(kind), progress).ok();
-        }
         Ok(self.path(kind))
     }
 }

@@ -126,12 +126,13 @@ impl Finder {
         })
     }
 
-    /// Models of one size have projectors of one shape, so a file is passed over if both its name and its
-    /// metadata speak of another.
+    /// Models of one size have projectors of one shape, so a file is passed over if its metadata speak of
+    /// another, unless its own name is this model's.
     fn other_owner(&self, path: &Path, known: &HashSet<String>) -> Option<String> {
         let owner = name_of(&Gguf::open(path, true).ok()?)?;
-        let is_other = words(&owner) != words(self.model_name.as_ref()?) && !words(&file_name(path)).is_subset(known);
-        is_other.then_some(owner)
+        let [theirs, ours, named] = [&owner, self.model_name.as_ref()?, &file_name(path)].map(|name| words(name));
+        let is_ours = theirs.is_subset(&ours) || ours.is_subset(&theirs) || !named.is_empty() && named.is_subset(known);
+        (!is_ours).then_some(owner)
     }
 }
 

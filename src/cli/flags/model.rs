@@ -187,11 +187,13 @@ impl Load {
     pub fn settings(&self) -> Settings {
         let mut settings = self.loading.settings(self.threads.unwrap_or(0), self.gpu_layers);
         settings.image_max_tokens = self.images.image_max_tokens;
+        let file = self.loading.source.hf_file.clone();
         settings.projector = match (&self.images.mmproj, self.loading.source.hf_repo.clone()) {
             _ if self.images.no_mmproj => ProjectorSource::None,
             (Some(path), _) => ProjectorSource::File(Arc::new(path.into())),
             (None, Some(repo)) => ProjectorSource::OnDemand(Arc::new(move || {
-                let path = import::resolve_projector(&repo, &mut Bar::default())?;
+                let spec = file.as_ref().map_or_else(|| Ok(repo.clone()), |file| import::with_file(&repo, file))?;
+                let path = import::resolve_projector(&spec, &mut Bar::default())?;
                 Ok(overwrite::check_input(&path).map(|()| path)?)
             })),
             (None, None) => ProjectorSource::Beside,

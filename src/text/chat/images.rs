@@ -1,5 +1,7 @@
 //! Puts what stands for each image where the template wrote its placeholder.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
 use crate::error::{ErrorKind, Setting};
@@ -38,10 +40,25 @@ pub fn encode(tokenizer: &Tokenizer, text: &str, typed: &[usize], images: &[Imag
             specials.find(vocabulary, text, &[]).into_iter().for_each(|fragment| whole.push(text, fragment));
         }
     }
-    tokenizer.encode_fragments(&whole.text, whole.fragments, true)
+    let fragments = whole.fragments.into_iter().flat_map(|fragment| match fragment {
+        Fragment::Text(run) => plain_fragments(tokenizer, &whole.text, run),
+        token => vec![token],
+    });
+    tokenizer.encode_fragments(&whole.text, fragments.collect(), true)
 }
 
-/// Fragments of several texts. Runs of text that meet become one, since a token may span them.
+/// Finds the tokens that only spell text, such as Gemma's runs of line breaks.
+fn plain_fragments(tokenizer: &Tokenizer, text: &str, run: Range<usize>) -> Vec<Fragment> {
+    let everywhere = Vec::from_iter(0..run.len());
+    let found = tokenizer.specials.find(&tokenizer.vocabulary, &text[run.clone()], &everywhere);
+    let placed = |fragment| match fragment {
+        Fragment::Text(part) => Fragment::Text(run.start + part.start..run.start + part.end),
+        token => token,
+    };
+    found.into_iter().map(placed).collect()
+}
+
+/// Fragments of several texts. All between two markers becomes one run, since a token may span the joint.
 struct Joined<'a> {
     tokenizer: &'a Tokenizer,
     text: String,
@@ -56,9 +73,11 @@ impl Joined<'_> {
             Fragment::Token(id) => self.tokenizer.vocabulary.text(*id),
         });
         match (self.fragments.last_mut(), fragment) {
-            (Some(Fragment::Text(last)), Fragment::Text(_)) => last.end = self.text.len(),
-            (_, Fragment::Text(_)) => self.fragments.push(Fragment::Text(start..self.text.len())),
-            (_, token) => self.fragments.push(token),
+            (_, Fragment::Token(id)) if self.tokenizer.vocabulary.is_marker(id) => {
+                self.fragments.push(Fragment::Token(id))
+            }
+            (Some(Fragment::Text(last)), _) => last.end = self.text.len(),
+            _ => self.fragments.push(Fragment::Text(start..self.text.len())),
         }
     }
 }

@@ -98,6 +98,9 @@ impl ChatTemplate {
             let has_system = messages.iter().any(|message| message.role == Role::System);
             match has_system && takes(&probe[1..]) && !takes(&probe) {
                 true => fault.context("the chat template cannot take a system prompt; put its text in the message"),
+                false if !images.is_empty() && takes(&probe[1..]) => {
+                    fault.context("the chat template cannot take this chat with its images")
+                }
                 false => fault,
             }
         })

@@ -1,6 +1,6 @@
 //! JPEG. A smaller image comes straight from the coefficients.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
@@ -10,6 +10,8 @@ use super::{CUT_SHORT, Format, LONGEST_SIDE, check_memory, exif};
 use crate::vision::pixels::{Size, Turn};
 
 pub const FORMAT: Format = Format { name: "JPEG", inspect, decode };
+
+const APP1: u8 = 0xe1;
 
 fn decoder(file: &[u8], scale: Option<JpegScale>) -> Result<JpegDecoder<ZCursor<&[u8]>>> {
     let options = DecoderOptions::default().set_max_width(LONGEST_SIDE).set_max_height(LONGEST_SIDE);
@@ -21,22 +23,32 @@ fn decoder(file: &[u8], scale: Option<JpegScale>) -> Result<JpegDecoder<ZCursor<
 }
 
 fn inspect(file: &[u8]) -> Result<(Size, Turn)> {
-    find_end(file).context(CUT_SHORT)?;
-    let decoder = decoder(file, None)?;
-    let (width, height) = decoder.dimensions().context("it has no size")?;
-    Ok((Size { width, height }, exif::turn(decoder.exif().map(Vec::as_slice))))
+    let mut tags = None;
+    let has_end = find_end(file, |marker, data| {
+        if marker == APP1 && data.starts_with(b"Exif\0\0") {
+            tags.get_or_insert(data);
+        }
+    });
+    // Samsung's panoramas have a trailer in place of the end.
+    ensure!(has_end.is_some() || file.ends_with(b"SEFT"), CUT_SHORT);
+    let (width, height) = decoder(file, None)?.dimensions().context("it has no size")?;
+    Ok((Size { width, height }, exif::turn(tags)))
 }
 
-/// The decoder would fill what is missing with grey. Segments are stepped over, since a thumbnail in one has an end
-/// of its own, and a phone may put a video after the image.
-fn find_end(mut rest: &[u8]) -> Option<()> {
+/// The decoder would fill what is missing with grey. Segments are shown to `visit` and stepped over, since a
+/// thumbnail in one has an end of its own, and a phone may put a video after the image.
+fn find_end<'a>(mut rest: &'a [u8], mut visit: impl FnMut(u8, &'a [u8])) -> Option<()> {
     loop {
         rest = &rest[rest.iter().position(|&byte| byte == 0xff)? + 1..];
         match *rest {
             [0xd9, ..] => return Some(()),
             // Coded data, padding, and the markers that have no length.
             [0 | 1 | 0xd0..=0xd8 | 0xff, ..] => {}
-            [_, high, low, ..] => rest = rest.get(1 + usize::from(u16::from_be_bytes([high, low]))..)?,
+            [marker, high, low, ..] => {
+                let (segment, later) = rest.split_at_checked(1 + usize::from(u16::from_be_bytes([high, low])))?;
+                visit(marker, segment.get(3..).unwrap_or_default());
+                rest = later;
+            }
             _ => return None,
         }
     }

@@ -70,6 +70,23 @@ fn a_file_that_is_cut_anywhere_is_refused_before_it_is_decoded() {
 }
 
 #[test]
+fn a_panorama_needs_no_end_and_the_first_exif_segment_counts() {
+    let corner = |file: &[u8]| {
+        let pixels = Photo::open(file).unwrap().decode().unwrap();
+        (pixels.size, pixels.at(pixels.size.width - 1, pixels.size.height - 1))
+    };
+    let jpeg = file("jpeg");
+    let panorama =
+        [&jpeg[..jpeg.len() - 2], b"\0\0\x01\x0a\x0e\0\0\0Image_UTC_Data\xff\xe1\xff\xc4SEFH\0\0\0\0SEFT"].concat();
+    assert_eq!(corner(&panorama), corner(&jpeg));
+
+    let turned = file("jpeg, with a video after it");
+    let tables = turned.windows(2).position(|marker| marker == [0xff, 0xdb]).unwrap();
+    let twice = [&turned[..tables], b"\xff\xe1\0\x12Exif\0\0II*\0\x08\0\0\0\0\0", &turned[tables..]].concat();
+    assert_eq!(corner(&twice), corner(&turned));
+}
+
+#[test]
 fn damage_gives_an_image_or_an_error() {
     let mut rng = fastrand::Rng::with_seed(0);
     for (_, whole) in cases() {

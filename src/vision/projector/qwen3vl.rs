@@ -12,7 +12,7 @@ use crate::vision::resize::Filter;
 
 pub const KIND: Kind = Kind {
     name: "qwen3vl_merger",
-    families: &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"],
+    families: &["qwen3vl", "qwen35", "qwen35moe"],
     placeholder: "<|image_pad|>",
     markers: &["<|vision_start|>", "<|vision_end|>"],
     filter: Filter::Bicubic,

@@ -94,7 +94,7 @@ fn a_projector_of_the_same_shape_is_passed_over_if_it_is_named_for_another_model
     let tuned = smol.scratch.path("tuned");
     std::fs::rename(smol.scratch.path("idefics3"), &tuned).unwrap();
     std::fs::remove_file(&smol.projector).unwrap();
-    let projector = smol.scratch.path("mmproj-tuned.gguf");
+    let projector = smol.scratch.path("mmproj-Q8_0.gguf");
     pudu(["convert", &tuned, "--type", "q8_0", "--mmproj", "-o", &projector]).ok();
     smol.ask(&["wide.png"], "?", &[]).fails_with("was made for \"tuned\"");
     smol.ask(&["wide.png"], "?", &["--mmproj", &projector]).ok();

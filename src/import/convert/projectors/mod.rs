@@ -20,7 +20,7 @@ const PROJECTORS: &[(&[&str], &str, &[&str], Describe)] = &[
     (&["gemma3"], "gemma3", &["vision_tower.", "multi_modal_projector."], siglip::gemma3),
     (&["lfm2_vl"], "lfm2", &["vision_tower.", "multi_modal_projector."], siglip::lfm2),
     (&["gemma4"], "gemma4v", &["vision_tower.", "embed_vision."], gemma4::describe),
-    (&["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], "qwen3vl_merger", &["visual."], qwen::describe),
+    (&["qwen3_vl", "qwen3_5", "qwen3_5_moe"], "qwen3vl_merger", &["visual."], qwen::describe),
 ];
 
 /// A projector in the making.
