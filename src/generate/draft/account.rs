@@ -20,8 +20,8 @@ const READING: f32 = 0.2;
 const FIRST_CREDIT: f32 = 3.0;
 const ALLOWANCE: f32 = 0.01;
 const MOST_CREDIT: f32 = 16.0;
-/// Where guesses are timed, a try takes them to cost no more than this, or else their cost would never be found out.
-const HOPED_COST: f32 = 0.15;
+/// Most of what a companion reads is a head, and the CPU, where guesses are timed, reads about this share of that.
+const PRUNED: f32 = 0.5;
 /// How sure the network is goes by a guess's share of its likeliest few tokens.
 const RIVALS: usize = 4;
 /// The odds of a guess in each eighth of that share, as SmolLM2-135M's were for the 360M in prose, greedy and sampled.
@@ -69,7 +69,7 @@ pub struct Account {
 
 impl Account {
     pub fn new(network: &Network, is_timed: bool) -> Account {
-        let cost = if is_timed { network.share.min(HOPED_COST) } else { network.share };
+        let cost = if is_timed && network.model.is_none() { PRUNED * network.share } else { network.share };
         Account {
             credit: FIRST_CREDIT,
             cost,
@@ -116,9 +116,14 @@ impl Account {
         }
     }
 
+    /// Whether it can pay for finding out that guesses still do not pay.
+    pub fn has_credit(&self) -> bool {
+        self.credit > 0.0
+    }
+
     /// The text may have become easier, or the device less busy.
     pub fn hope_again(&mut self) {
-        if self.credit > 0.0 {
+        if self.has_credit() {
             self.usual_odds = Odds::new(self.usual_odds.mean.max(MODELS_ODDS));
             self.cost = self.cost.min(self.first_cost);
         }

@@ -125,7 +125,8 @@ impl Speculator {
             // The first pass may have handed the cache over, so one that is much faster replaces it.
             self.single = if seconds < self.single / 1.5 { seconds } else { learnt_time(self.single, seconds) };
             // Declining a good chance may rest on one unlucky timing, so in time it is tried again.
-            self.declined += usize::from(self.lookup.is_at_its_best() || self.account.is_some());
+            let may_try = self.account.as_ref().is_some_and(Account::has_credit);
+            self.declined += usize::from(self.lookup.is_at_its_best() || may_try);
             if self.declined == PATIENCE {
                 self.costs.fill(None);
                 self.step = FIRST_COST;
