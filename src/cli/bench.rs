@@ -75,6 +75,9 @@ fn time_model(args: &Args, path: &Path, heading: &mut Option<&str>) -> Result<()
     if args.times_drafts() {
         first.draft_model = args.model_draft.clone();
         weights.add_companion(&first)?;
+        let fault = weights.notes.last().map_or("there is neither", String::as_str);
+        ensure!(weights.model.companion.is_some(), "bench times the drafts of an MTP block or an assistant: {fault}");
+        ensure!(first.batch.is_none_or(|batch| batch >= 4), "timing drafts needs a -b of 4 or more");
     }
     for (gpu_layers, (threads, sequences)) in pairs(&args.gpu_layers, &pairs(&args.threads, &args.parallel)) {
         let mut settings = args.loading.settings(threads, gpu_layers);

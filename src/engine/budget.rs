@@ -107,7 +107,11 @@ impl Layout {
             _ => true,
         });
         let companion = companion.filter(|_| weights.gguf.is_mapped()).map_or(0, Companion::bytes);
-        let experts = model.layers[..layers].iter().filter_map(Layer::experts).map(Experts::bytes);
+        // A companion's experts stay on the CPU where all the others do.
+        let all_stay = self.gpu.as_ref().is_none_or(|gpu| gpu.decode_on == DecodeOn::Cpu)
+            || self.cpu_expert_layers == model.layers.len();
+        let companions = model.companion.iter().filter(|_| all_stay && layers > 0).flat_map(|own| own.model.experts());
+        let experts = model.layers[..layers].iter().filter_map(Layer::experts).chain(companions).map(Experts::bytes);
         [bytes + companion, experts.sum()].map(|bytes| bytes as u64)
     }
 

@@ -56,11 +56,10 @@ impl Companion {
         self.model.layers.iter().flat_map(|layer| layer.linears()).chain([&self.input]).chain(head)
     }
 
-    /// Of the weights that are its own, but for a table of tokens.
+    /// Of the weights that are its own, but for a table of tokens and routed experts.
     pub fn bytes(&self) -> usize {
         let sparse = self.clusters.iter().flat_map(|clusters| [&clusters.centroids, &clusters.head]);
-        let linears = self.linears().chain(&self.output).chain(sparse).map(|linear| linear.weight.data().len());
-        linears.chain(self.model.experts().map(Experts::bytes)).sum()
+        self.linears().chain(&self.output).chain(sparse).map(|linear| linear.weight.data().len()).sum()
     }
 
     /// Bytes of weights that one guess reads, if its head is read whole.

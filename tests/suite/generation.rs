@@ -145,6 +145,8 @@ fn an_mtp_block_drafts_unasked_and_an_assistant_as_the_draft_model() {
     }
     pudu(["-m", &assistant, "-p", "a"]).fails_with("with this as its draft model: see -md");
     let timed = ["bench", "-m", &tiny("draft/gemma4"), "-p", "0", "-n", "0", "-r", "1", "-t", "1", "--json"];
+    pudu([&timed[..], &["--drafts"]].concat()).fails_with("an MTP block or an assistant: there is neither");
+    pudu([&timed[..], &["-md", &assistant, "-b", "2"]].concat()).fails_with("a -b of 4 or more");
     let costs = pudu([&timed[..], &["-md", &assistant]].concat()).json();
     assert!(costs["guess_cost"].as_f64().unwrap() > 0.0 && costs["check_costs"][2].as_f64().unwrap() > 0.0);
 }

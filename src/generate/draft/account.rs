@@ -22,6 +22,8 @@ const ALLOWANCE: f32 = 0.01;
 const MOST_CREDIT: f32 = 16.0;
 /// Most of what a companion reads is a head, and the CPU, where guesses are timed, reads about this share of that.
 const PRUNED: f32 = 0.5;
+/// The share of a pass on a GPU that is taken to go by the number of layers, whatever their size. It is not measured.
+const LAUNCHES: f32 = 0.3;
 /// How sure the network is goes by a guess's share of its likeliest few tokens.
 const RIVALS: usize = 4;
 /// The odds of a guess in each eighth of that share, as SmolLM2-135M's were for the 360M in prose, greedy and sampled.
@@ -69,7 +71,11 @@ pub struct Account {
 
 impl Account {
     pub fn new(network: &Network, is_timed: bool) -> Account {
-        let cost = if is_timed && network.model.is_none() { PRUNED * network.share } else { network.share };
+        let cost = match (is_timed, &network.model) {
+            (true, Some(_)) => network.share,
+            (true, None) => PRUNED * network.share,
+            (false, _) => network.share.max(LAUNCHES * network.share_of_layers),
+        };
         Account {
             credit: FIRST_CREDIT,
             cost,
@@ -170,7 +176,12 @@ impl Drafter for Guesser<'_> {
             Some(model) => Some(model.logits(draft.last().copied(), vocab, count, adjusted)?),
             None => engine.guess(*slot, history, vocab, count, adjusted)?,
         };
-        let Some(logits) = logits else { return Ok(None) };
+        let Some(logits) = logits else {
+            // A damaged companion has to come to rest too.
+            account.usual_odds.learn(false);
+            account.credit -= account.cost;
+            return Ok(None);
+        };
         let chosen = sampler.as_mut().map(|sampler| {
             sampler.adjust(logits, history.ids());
             sampler.choose(logits)

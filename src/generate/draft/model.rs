@@ -53,6 +53,10 @@ impl DraftModel {
         self.engine.release();
     }
 
+    pub fn layers(&self) -> usize {
+        self.engine.placement().layers - 1
+    }
+
     pub fn share_threads(&mut self, target: &mut Engine) -> Result<()> {
         self.engine.share_threads(target)
     }

@@ -10,6 +10,8 @@ pub struct Network {
     pub(super) model: Option<DraftModel>,
     /// What a guess reads, as a share of what the target's pass does.
     pub(super) share: f32,
+    /// The same for its layers, the head counting as one.
+    pub(super) share_of_layers: f32,
 }
 
 impl Network {
@@ -19,16 +21,22 @@ impl Network {
             return Ok(None);
         }
         target.add_companion(settings)?;
-        let (model, bytes) = match (&target.model.companion, &settings.draft_model) {
-            (Some(companion), _) => (None, companion.read_per_guess()),
+        let (model, bytes, layers) = match (&target.model.companion, &settings.draft_model) {
+            (Some(companion), _) => (None, companion.read_per_guess(), companion.model.layers.len()),
             (None, Some(path)) => {
                 let model = DraftModel::load(path, target, settings)?;
                 let bytes = model.read_per_guess;
-                (Some(model), bytes)
+                let layers = model.layers();
+                (Some(model), bytes, layers)
             }
             (None, None) => return Ok(None),
         };
-        Ok(Some(Network { model, share: bytes as f32 / target.read_per_pass() as f32 }))
+        let share = bytes as f32 / target.read_per_pass() as f32;
+        Ok(Some(Network {
+            model,
+            share,
+            share_of_layers: (layers + 1) as f32 / (target.model.layers.len() + 1) as f32,
+        }))
     }
 
     /// Bytes that it can come to need beside the target's engine.
@@ -38,7 +46,7 @@ impl Network {
 
     #[cfg(test)]
     pub fn cheap(self) -> Network {
-        Network { share: 0.01, ..self }
+        Network { share: 0.01, share_of_layers: 0.01, ..self }
     }
 
     pub fn release(&mut self) {

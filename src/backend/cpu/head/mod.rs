@@ -51,7 +51,7 @@ impl Finisher {
     /// Says whether the head is pruned from now on.
     pub fn await_copy(&mut self, model: &Model) -> bool {
         let Some((pruner, head)) = self.pruner.as_mut().zip(model.head.as_ref()) else { return false };
-        pruner.maker.start(&head.output.weight, &model.final_norm);
+        pruner.seek_copy(head);
         pruner.maker.copy(true).is_some()
     }
 
@@ -65,7 +65,7 @@ impl Finisher {
             pruner.hidden.clear();
             // The first token does not wait for the copy, nor share its cores with the making of it.
             if batch.needs_only_best && !batch.is_prompt {
-                pruner.maker.start(&head()?.output.weight, &model.final_norm);
+                pruner.seek_copy(head()?);
             }
         }
         let mut pruner = pruner.as_mut().filter(|_| batch.needs_only_best && batch.outputs <= MOST_PRUNED);

@@ -12,7 +12,7 @@ use super::coarse::{self, Probe};
 use super::copy::Maker;
 use super::scale_and_cap;
 use crate::backend::{Best, ranking};
-use crate::model::{Head, Model};
+use crate::model::{Head, Model, Norm};
 
 /// With more rows in a pass, their exact logits together cost about as much as the whole head.
 pub const MOST_PRUNED: usize = 8;
@@ -26,6 +26,8 @@ fn first_tries(count: usize) -> usize {
 
 pub struct Pruner {
     pub maker: Maker,
+    /// What the copy is made for: the model's own, though a companion that shares the head may ask first.
+    norm: Norm,
     /// The hidden state of the rows for which the last pass gave bounds.
     pub hidden: Vec<f32>,
     probes: Vec<Probe>,
@@ -39,12 +41,17 @@ impl Pruner {
     pub fn new(model: &Model, cache: Option<PathBuf>) -> Result<Pruner> {
         Ok(Pruner {
             maker: Maker::new(cache),
+            norm: model.final_norm.clone(),
             hidden: Vec::with_capacity(MOST_PRUNED * model.width),
             probes: (0..MOST_PRUNED).map(|_| Probe::new(model.width)).collect(),
             ids: Vec::with_capacity(model.vocab()),
             exact: Buffer::new(model.vocab())?,
             ranked: Vec::with_capacity(ranking::room_for(first_tries(Best::MOST))),
         })
+    }
+
+    pub fn seek_copy(&mut self, head: &Head) {
+        self.maker.start(&head.output.weight, &self.norm);
     }
 
     /// Fills `out` with a bound for each product of the head, unless the copy is not ready.

@@ -160,3 +160,15 @@ fn a_missing_cut_or_damaged_copy_only_costs_time() {
     (2..7).for_each(open);
     assert!(files().count() == 5 && users_own.exists() && !path.exists());
 }
+
+#[test]
+fn a_companion_with_another_norm_has_the_models_copy() {
+    let cache = tempfile::tempdir().unwrap();
+    for scale in [1.0, 3.0] {
+        let mut rig = Rig::new(model(Type::Q8_0, 1), cache.path());
+        rig.model.final_norm.weight[..100].iter_mut().for_each(|weight| *weight *= scale);
+        assert!(rig.finisher.await_copy(&rig.model));
+        rig.compare(1, 4, &mut fastrand::Rng::with_seed(1));
+    }
+    assert_eq!(std::fs::read_dir(cache.path().join("heads")).unwrap().count(), 1);
+}
