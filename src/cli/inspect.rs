@@ -54,8 +54,12 @@ fn verdict(gguf: Gguf) -> Result<String> {
     }
     let template = ChatTemplate::new(&gguf, &tokenizer, None, process::sandbox());
     let fault = template.err().map(|cause| format!(", but only without its template: {cause:#}")).unwrap_or_default();
+    let experts = model.experts().next();
+    let experts =
+        experts.map(|experts| format!(" that choose {} of {} experts", experts.router.chosen, experts.each.len()));
+    let experts = experts.unwrap_or_default();
     Ok(format!(
-        "runs as {} layers of width {}, with {vocab} tokens and a context of {}{fault}",
+        "runs as {} layers of width {}{experts}, with {vocab} tokens and a context of {}{fault}",
         model.layers.len(),
         model.width,
         model.trained_context

@@ -71,6 +71,7 @@ pub struct Engine {
     tables: Tables,
     /// Bytes of the slots' room that images take: an encoder at work, and its results.
     guest_memory: u64,
+    growth_of_reads: f32,
 }
 
 /// What a prompt must keep to.
@@ -143,6 +144,7 @@ impl Engine {
             sequences: (0..layout.sequences).map(|_| Sequence::default()).collect(),
             tables: Tables::new(&model, &layout),
             guest_memory: 0,
+            growth_of_reads: (model.read_for(2) / model.read_for(1) - 1.0) as f32,
             model,
             layout,
         })
@@ -177,6 +179,11 @@ impl Engine {
     /// Whether a decoded token's logits are the same in a pass of any size.
     pub(crate) fn decodes_exactly(&self) -> bool {
         self.layout.gpu.as_ref().is_none_or(|gpu| gpu.decode_on == DecodeOn::Cpu)
+    }
+
+    /// The share that a second row adds to the weights that a pass reads, by choosing other experts.
+    pub(crate) fn growth_of_reads(&self) -> f32 {
+        self.growth_of_reads
     }
 
     /// Whether a GPU or an NPU takes part in prompts.

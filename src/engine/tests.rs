@@ -284,3 +284,13 @@ fn on_opencl_an_encoder_and_a_two_way_grid_give_the_hidden_state_of_the_cpu() {
         assert!(distance(&gpu, &cpu) <= tolerance(family), "{family}");
     }
 }
+
+#[test]
+fn a_second_row_reads_more_only_where_it_chooses_other_experts() {
+    let growth = |weights: &Weights| Engine::new(weights, &settings(1), &mut |_| {}).unwrap().growth_of_reads();
+    assert_eq!(growth(&weights("lfm2")), 0.0);
+    // In two layers, 3 in 5 of its two experts are new, and each has three f16 matrices of 16 by 32.
+    let mixture = weights("../variant/lfm2moe");
+    let added = growth(&mixture) * mixture.read_per_pass() as f32;
+    assert_eq!(added.round(), (2.0 * 1.2 * 3.0 * 1024f32).round());
+}

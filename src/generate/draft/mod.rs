@@ -22,7 +22,7 @@ use account::Account;
 use lookup::Lookup;
 
 pub const MOST_GUESSES: usize = 7;
-/// Until it is measured, what one more token adds to a pass.
+/// Until it is measured, the least that one more token is taken to add to a pass.
 const FIRST_COST: f32 = 0.25;
 /// How far one observation moves an estimate.
 const LEARNING: f32 = 0.15;
@@ -51,7 +51,9 @@ pub struct Speculator {
     /// The time of a pass over `1 + index` tokens.
     costs: [Option<f32>; MOST_GUESSES + 1],
     /// What each guess is taken to add to a pass of a size that has not been timed.
-    step: f32,
+    step: Option<f32>,
+    /// The same while none has.
+    first_step: f32,
     /// Seconds for a pass over one token, where passes are timed.
     single: f32,
     /// Counts up to [`PATIENCE`].
@@ -75,7 +77,8 @@ impl Speculator {
             account: None,
             networks_rate: 1.0,
             costs: [None; MOST_GUESSES + 1],
-            step: FIRST_COST,
+            step: None,
+            first_step: FIRST_COST,
             single: f32::INFINITY,
             declined: 0,
         }
@@ -89,6 +92,7 @@ impl Speculator {
         most: usize,
         draft: &mut Vec<u32>,
     ) -> Result<()> {
+        self.first_step = FIRST_COST.max(sources.engine.growth_of_reads());
         self.look_up(sources.history.ids(), most, draft)?;
         let Some(network) = network.filter(|_| draft.is_empty()) else { return Ok(()) };
         let gate = self.gate(NETWORKS_MARGIN);
@@ -129,7 +133,7 @@ impl Speculator {
             self.declined += usize::from(self.lookup.is_at_its_best() || may_try);
             if self.declined == PATIENCE {
                 self.costs.fill(None);
-                self.step = FIRST_COST;
+                self.step = None;
                 self.declined = 0;
                 if let Some(account) = &mut self.account {
                     account.hope_again();
@@ -141,15 +145,15 @@ impl Speculator {
             let seen = (seconds / self.single).clamp(1.0, 1.0 + drafted as f32);
             let cost = self.costs[drafted].map_or(seen, |known| learnt_time(known, seen));
             self.costs[drafted] = Some(cost);
-            self.step = (cost - 1.0) / drafted as f32;
+            let step = *self.step.insert((cost - 1.0) / drafted as f32);
             for (guesses, known) in self.costs.iter_mut().enumerate() {
-                *known = known.map(|known| known + FORGETTING * (1.0 + self.step * guesses as f32 - known));
+                *known = known.map(|known| known + FORGETTING * (1.0 + step * guesses as f32 - known));
             }
         }
     }
 
     fn cost(&self, drafted: usize) -> f32 {
-        self.costs[drafted].unwrap_or(1.0 + self.step * drafted as f32)
+        self.costs[drafted].unwrap_or(1.0 + self.step.unwrap_or(self.first_step) * drafted as f32)
     }
 }
 
