@@ -103,10 +103,11 @@ KERNEL void KERNEL_NAME(ATTENTION_PARAMETERS) {
         }
         EACH_KEY {
             int age = AGE(k * LANES + lane);
+            scores[k] = capped(scores[k], tweaks);
 #ifdef SPLIT
-#define MASKED(q) (age < seen ? CAPPED(PART(scores[k], q)) : -INFINITY)
+#define MASKED(q) (age < seen ? PART(scores[k], q) : -INFINITY)
 #else
-#define MASKED(q) (age >= sights[slice][q].x && age < sights[slice][q].y ? CAPPED(PART(scores[k], q)) : -INFINITY)
+#define MASKED(q) (age >= sights[slice][q].x && age < sights[slice][q].y ? PART(scores[k], q) : -INFINITY)
 #endif
             scores[k] = (float4)(MASKED(0), MASKED(1), MASKED(2), MASKED(3));
             best = fmax(best, scores[k]);

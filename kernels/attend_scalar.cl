@@ -20,7 +20,7 @@ KERNEL void attend_scalar(ATTENTION_PARAMETERS) {
         int at = (place % capacity * kv_heads + kv_head) * PADDED;
         float score = 0.0f, before = peak;
         ROLLED for (int i = 0; i < HEAD; i++) score += query[i] * CACHED(0, former0, i);
-        score = CAPPED(score);
+        score = capped((float4)(score), tweaks).x;
         peak = fmax(peak, score);
         float fade = exp2(before - peak), weight = exp2(score - peak);
         total = total * fade + weight;
