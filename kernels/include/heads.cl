@@ -27,16 +27,19 @@
 // `tweaks` has the temperature's scale and period, the cap on scores or 0, and each head's sink or -INFINITY. The cap and
 // the sinks are in the units of exp2.
 #ifdef TWEAKS
-#define TEMPERATURE(row) (1.0f + tweaks[0] * native_log((float)(1 + PLACE(row) / (int)tweaks[1])))
+#define TEMPERATURE(row) (1.0f + tweaks[0] * native_log((float)(1 + (PLACE(row) - ORIGIN(row)) / (int)tweaks[1])))
 #define WITH_SINK(head, total, peak) ((total) + power_of_two(tweaks[3 + (head)] - (peak)))
 #else
 #define TEMPERATURE(row) 1.0f
 #define WITH_SINK(head, total, peak) (total)
 #endif
 
-// cap * tanh(score / cap), with no branch: those cost a Mali the registers that attend_batch has left.
+// cap * tanh(score / cap). Of these two forms each kernel takes the one with which it does not spill on a Mali.
 INLINE float4 capped(float4 scores, global const float *tweaks) {
-#ifdef TWEAKS
+#if defined(TWEAKS) && defined(SPLIT)
+#define CAPPED(score) (tweaks[2] == 0.0f ? (score) : tweaks[2] * (2.0f * logistic(2.0f / tweaks[2] * (score)) - 1.0f))
+    return (float4)(CAPPED(scores.x), CAPPED(scores.y), CAPPED(scores.z), CAPPED(scores.w));
+#elif defined(TWEAKS)
     float cap = tweaks[2];
     float4 fade = native_exp2(fmax(-2.0f * M_LOG2E_F * native_recip(cap) * fabs(scores), -120.0f));
     return cap == 0.0f ? scores : copysign(cap * native_divide(1.0f - fade, 1.0f + fade), scores) + 0.0f * scores;

@@ -10,6 +10,9 @@ use crate::gguf::quoted;
 use crate::model::Rope;
 
 const USUAL_BASE: f32 = 10_000.0;
+/// The base, the factor, the original context and the pairs of gpt-oss, whose YaRN is not truncated. Only these tell
+/// it apart, since published files have no key for that.
+const YARN_OF_GPT_OSS: [f64; 4] = [150_000.0, 32.0, 4096.0, 32.0];
 
 /// The rotation of layers that see the whole context.
 pub fn full(loader: &Loader) -> Result<Rope> {
@@ -86,7 +89,7 @@ struct Yarn {
     /// How much of that speed is kept. With 0 the scaling is linear.
     extrapolation: f64,
     /// Whether the blend starts and ends on whole pairs.
-    truncated: bool,
+    truncated: Option<bool>,
     magnitude: Option<f32>,
     /// How much of the usual gain in magnitude is taken back: all of it at 1.
     multiplier: Option<f32>,
@@ -102,7 +105,7 @@ impl Yarn {
             fast: turns("beta_fast")?.unwrap_or(32.0).into(),
             slow: turns("beta_slow")?.unwrap_or(1.0).into(),
             extrapolation: extrapolation.unwrap_or(1.0).into(),
-            truncated: keys.bool("rope.scaling.yarn_truncate")?.unwrap_or(true),
+            truncated: keys.bool("rope.scaling.yarn_truncate")?,
             magnitude: keys.factor("rope.scaling.yarn_attn_factor")?,
             multiplier: if has_multiplier { keys.factor("rope.scaling.yarn_log_multiplier")? } else { None },
         })
@@ -112,7 +115,8 @@ impl Yarn {
         let pairs = rope.frequencies.len() as f64;
         let pair_that_turns = |times: f64| pairs * (original as f64 / (times * TAU)).log(base);
         let ends = [self.fast, self.slow].map(pair_that_turns);
-        let [first, last] = if self.truncated { [ends[0].floor(), ends[1].ceil()] } else { ends };
+        let truncated = self.truncated.unwrap_or([base, factor, original as f64, pairs] != YARN_OF_GPT_OSS);
+        let [first, last] = if truncated { [ends[0].floor(), ends[1].ceil()] } else { ends };
         let first = first.max(0.0);
         let last = last.min(2.0 * pairs - 1.0);
         for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {

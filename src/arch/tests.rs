@@ -108,6 +108,13 @@ fn yarn_that_is_not_truncated_blends_between_the_pairs() {
     // From pair 2.618 to pair 5.628.
     let shares = [2, 3, 5, 6].map(|pair| (1.0 - frequencies[pair] * 10f64.powf(pair as f64 / 2.0)) / 0.75);
     assert_eq!(shares.map(|share| (share * 1000.0).round()), [0.0, 127.0, 791.0, 1000.0]);
+
+    let as_gpt_oss = || {
+        let edit = Edit::of("gemma4").set("rope.scaling.type", "yarn").set("rope.scaling.factor", 32f32);
+        edit.set("rope.scaling.original_context_length", 4096u32).set("rope.freq_base", 150_000f32)
+    };
+    assert_eq!(rotations(as_gpt_oss()), rotations(as_gpt_oss().set("rope.scaling.yarn_truncate", false)));
+    assert_ne!(rotations(as_gpt_oss()), rotations(as_gpt_oss().set("rope.scaling.yarn_truncate", true)));
 }
 
 #[test]

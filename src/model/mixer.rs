@@ -45,7 +45,7 @@ pub struct Tweaks {
     pub sinks: Option<Vec<f32>>,
 }
 
-/// Multiplies a query by `1 + scale * ln(1 + ⌊place / period⌋)`, where `place` is the token's in the cache.
+/// Multiplies a query by `1 + scale * ln(1 + ⌊place / period⌋)`, where `place` is the token's in its sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Temperature {
     pub scale: f32,

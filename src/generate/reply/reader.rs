@@ -130,7 +130,7 @@ impl Reader {
     }
 
     fn may_end_unguided(&self) -> bool {
-        self.position.translator.as_ref().map_or(!self.position.scanner.is_strict, Translator::may_end)
+        self.position.translator.as_ref().map_or(self.position.scanner.may_end(), Translator::may_end)
     }
 
     /// Takes a token as anything but a constrained answer, if it fits and the position after it is `wanted`.

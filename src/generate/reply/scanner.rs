@@ -39,6 +39,8 @@ pub struct Scanner {
     pub may_think_again: bool,
     /// Whether a channel for text may open.
     pub may_answer: bool,
+    /// Whether one has.
+    has_answered: bool,
     /// How much white space a strict opening still takes.
     blanks: u8,
     /// The start of what may be a marker.
@@ -72,6 +74,7 @@ impl Scanner {
             may_think,
             may_think_again: !is_strict,
             may_answer: true,
+            has_answered: matches!(phase, Phase::Answer),
             blanks: 0,
             waiting: ArrayVec::new(),
         }
@@ -87,6 +90,16 @@ impl Scanner {
 
     fn is_between_texts(&self) -> bool {
         matches!(self.phase, Phase::Between | Phase::Header)
+    }
+
+    /// Whether the answer can end here, unless a constraint or a call holds it.
+    pub fn may_end(&self) -> bool {
+        match self.phase {
+            _ if self.is_strict => false,
+            Phase::Header => false,
+            Phase::Between => self.has_answered && !self.is_waiting(),
+            _ => true,
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -123,7 +136,8 @@ impl Scanner {
         let marked = self.markers().chain(end).find(|&(marker, _)| marker == name);
         match marked {
             Some((_, next)) => self.flush(pieces) && self.enter(next, pieces),
-            None => !self.is_strict || self.is_thinking(),
+            // Within a message, the start of another header would hide that it has ended.
+            None => !self.has_channels() && (!self.is_strict || self.is_thinking()),
         }
     }
 
@@ -175,6 +189,9 @@ impl Scanner {
         self.phase = phase;
         if self.has_channels() && was_thinking != self.is_thinking() {
             pieces.add(Part::Markup, channels::SHOWN[usize::from(was_thinking)].as_bytes());
+        }
+        if matches!(phase, Phase::Answer) && std::mem::replace(&mut self.has_answered, true) {
+            pieces.add(Part::Answer, b"\n\n");
         }
         if was_thinking && !self.is_thinking() {
             self.may_think = self.may_think_again;

@@ -29,6 +29,8 @@ fn analysis_is_a_thought_and_final_the_answer() {
     );
     let completion = said(&request(&[]), &format!("{FINAL}Hi<|return|>more"));
     assert_eq!((&*completion.text, completion.stop_reason), ("Hi", StopReason::End));
+    let both = format!("<|channel|>commentary<|message|>So.<|end|><|start|>assistant{FINAL}Hi<|end|><|return|>");
+    assert_eq!(said(&request(&[]), &both).answer, "So.\n\nHi");
 }
 
 #[test]
@@ -57,6 +59,10 @@ fn only_headers_that_the_request_allows_can_be_written() {
     let budgeted = Request { reasoning_budget: Some(99), ..with_tool() };
     for (request, good, bad) in [
         (&request(&[]), "", "Hi"),
+        (&request(&[]), "", ""),
+        (&request(&[]), "<|channel|>analysis<|message|>a", "<|start|>"),
+        (&request(&[]), "<|channel|>analysis<|message|>a<|end|>", ""),
+        (&request(&[]), FINAL, "<|channel|>"),
         (&request(&[]), "<|channel|>commentary", " "),
         (&request(&[]), "<|channel|>analysis<|message|>a<|end|><|start|>", "user"),
         (&with_tool(), " to=functions.", "g"),
