@@ -131,8 +131,9 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Serve(args) => serve::run(*args),
         Command::Embed(args) => embed::run(args),
         Command::Convert(args) => convert::run(args),
-        Command::Download { repo, mmproj: true, .. } => {
-            say!("{}", pudu::import::resolve_projector(&repo, &mut console::Bar::default())?.display())
+        Command::Download { repo, hf_file, mmproj: true } => {
+            let spec = hf_file.map_or(Ok(repo.clone()), |file| pudu::import::with_file(&repo, &file))?;
+            say!("{}", pudu::import::resolve_projector(&spec, &mut console::Bar::default())?.display())
         }
         Command::Download { repo, hf_file, .. } => say!("{}", flags::fetch(&repo, hf_file.as_deref())?.display()),
         Command::Models(args) => models::run(args),
