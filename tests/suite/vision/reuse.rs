@@ -15,7 +15,9 @@ fn session(model: &Converted, sequences: usize) -> Session {
 
 /// Its parts are files of `models/vision`, or else text.
 fn request(session: &Session, parts: &[&str]) -> Request {
-    let part = |part: &&str| std::fs::read(path(part)).map_or_else(|_| Part::Text(part.to_string()), Part::Image);
+    let part = |part: &&str| {
+        std::fs::read(path(part)).map_or_else(|_| Part::Text(part.to_string()), |file| Part::Image(file.into()))
+    };
     let mut request = session.request(Prompt::Chat(vec![Message::new(Role::User, parts.iter().map(part).collect())]));
     request.max_tokens = Some(6);
     request.ignore_end = true;
