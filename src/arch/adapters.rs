@@ -13,6 +13,7 @@ use crate::quant::Type;
 const SUFFIXES: [&str; 2] = [".lora_a", ".lora_b"];
 /// Far above any published adapter's, which keeps a damaged file from asking for all the memory.
 const MAX_RANK: usize = 4096;
+const MAX_ALPHA: f32 = 1e6;
 
 struct Adapter {
     /// For messages.
@@ -50,6 +51,10 @@ impl Adapters {
             ensure!(exists, "the adapter is for another model: this one has no tensor {}", quoted(target));
         }
         let alpha = metadata.float("adapter.lora.alpha")?.filter(|&alpha| alpha != 0.0);
+        ensure!(
+            alpha.is_none_or(|alpha| alpha.abs() <= MAX_ALPHA),
+            "adapter.lora.alpha is not a number up to {MAX_ALPHA}"
+        );
         self.all.push(Adapter { name, gguf, scale, alpha });
         Ok(())
     }

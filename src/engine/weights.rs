@@ -44,8 +44,8 @@ impl Weights {
         let mut adapters = arch::Adapters::default();
         for Adapter { path, scale } in &settings.adapters {
             let name = path.display().to_string();
-            let fault = format!("{name}: an adapter's scale must be a finite number, not {scale}");
-            ensure!(scale.is_finite(), ErrorKind::InvalidSettings.error(fault));
+            let fault = format!("{name}: an adapter's scale must lie between -1000 and 1000, and it is {scale:?}");
+            ensure!(scale.abs() <= 1000.0, ErrorKind::InvalidSettings.error(fault));
             let file = Gguf::open(path, !settings.no_mmap).kind(ErrorKind::InvalidModel)?;
             adapters.add(name.clone(), file, *scale, &plain.gguf).context(name).kind(ErrorKind::InvalidModel)?;
         }

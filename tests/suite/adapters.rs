@@ -137,13 +137,13 @@ fn adapter_and_merged(name: &str, scratch: &Scratch) -> [String; 2] {
     paths
 }
 
-fn hold_against_merged_weights(families: &[&str], layers: &str) {
+fn hold_against_merged_weights(families: &[&str], placement: &[&str]) {
     for family in families {
         let name = format!("arch/{family}");
         let scratch = Scratch::new();
         let [adapter, merged] = adapter_and_merged(&name, &scratch);
         let expected = logits(&merged, IDS, &["-ngl", "0", "-t", "1"]);
-        let [plain, adapted] = [&["-ngl", "0"][..], &["-ngl", layers, "--lora", &adapter]]
+        let [plain, adapted] = [&["-ngl", "0"][..], &[placement, &["--lora", &adapter]].concat()[..]]
             .map(|flags| error(&logits(&tiny(&name), IDS, &[flags, &["-t", "1"]].concat()), &expected, 18));
         assert!(plain > 0.1 && adapted < 0.005, "{family}: {plain} without the adapter, and {adapted} with it");
     }
@@ -151,12 +151,13 @@ fn hold_against_merged_weights(families: &[&str], layers: &str) {
 
 #[test]
 fn on_the_cpu_every_kind_of_layer_acts_as_with_merged_weights() {
-    hold_against_merged_weights(&["gpt2", "qwen2", "phi3", "lfm2", "qwen35", "gemma4"], "0");
+    hold_against_merged_weights(&["gpt2", "qwen2", "phi3", "lfm2", "qwen35", "gemma4"], &["-ngl", "0"]);
 }
 
+/// The last of the 18 tokens has a pass of its own, as in decoding.
 #[test]
 fn on_opencl_every_kind_of_layer_acts_as_with_merged_weights() {
-    hold_against_merged_weights(&["gpt2", "qwen35", "gemma4"], "99");
+    hold_against_merged_weights(&["gpt2", "qwen35", "gemma4"], &["-ngl", "99", "-b", "17"]);
 }
 
 #[test]
@@ -198,11 +199,14 @@ fn what_cannot_be_applied_is_refused() {
         metadata.set(key, value);
         metadata
     };
+    let mut wild = adapter_for("lfm2");
+    wild.set("adapter.lora.alpha", 1e30f32);
     let usual = || adapter_for("lfm2");
     for (metadata, tensors, cause) in [
         (with("general.type", "model"), query.clone(), "this is not a LoRA adapter"),
         (with("adapter.type", "control"), query.clone(), "of type \"control\" is not supported"),
         (with("adapter.alora.invocation_tokens", ""), query.clone(), "aLoRA"),
+        (wild, query.clone(), "adapter.lora.alpha is not a number up to"),
         (adapter_for("qwen2"), query.clone(), "for another model: a \"qwen2\", not a \"lfm2\""),
         (usual(), pair("blk.9.attn_q.weight", 64, 64), "this one has no tensor \"blk.9.attn_q.weight\""),
         (usual(), pair("blk.1.attn_q.weight", 32, 64), "has shape [32, 2], and this one needs [64, 2]"),
@@ -217,6 +221,7 @@ fn what_cannot_be_applied_is_refused() {
         run.fails_with(cause);
         assert!(run.stderr.contains("adapter.gguf"), "{run:?}");
     }
+    Run::of(&mut generation("arch/lfm2", &["-p", "a", "--lora-scaled", &path, "1e30"])).fails_with("between -1000 and");
     let flags = ["-p", "a", "--lora-scaled", &format!("{path}:1"), "--prompt-cache", &path];
     Run::of(&mut generation("arch/lfm2", &flags)).fails_with("would replace the input");
 }

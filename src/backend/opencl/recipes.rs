@@ -19,11 +19,14 @@ use crate::quant::Type;
 const HEAD_SIZES: [usize; 5] = [64, 96, 128, 256, 512];
 /// A type of each kind, for kernels that differ from others only in what does not depend on the type.
 pub const SOME_TYPES: [Type; 4] = [Type::F16, Type::Q4_0, Type::Q4_K, Type::Q6_K];
+/// Once they are unpacked, which `matvec` checks, their codes and scales are as another type's.
+const LIKE_OTHERS: [Type; 6] = [Type::MXFP4, Type::Q2_0, Type::IQ2_XXS, Type::IQ2_S, Type::IQ3_XXS, Type::IQ3_S];
 
 /// What `pudu check` goes through.
 pub fn all(tuning: &Tuning) -> Vec<Operation> {
     let mut all = Vec::new();
-    for (size, types) in [(Size::One, Type::ALL), (Size::Few, &SOME_TYPES), (Size::Many, Type::ALL)] {
+    let unlike: Vec<_> = Type::ALL.iter().copied().filter(|kind| !LIKE_OTHERS.contains(kind)).collect();
+    for (size, types) in [(Size::One, Type::ALL), (Size::Few, &SOME_TYPES[..]), (Size::Many, &unlike[..])] {
         all.extend(types.iter().map(|&kind| product(kind, size, tuning)));
     }
     all.extend(SOME_TYPES.map(scalar_product));
@@ -289,7 +292,8 @@ mod tests {
     #[test]
     fn every_kernel_is_right_on_random_shapes() {
         let device = Device::open(&Options::default()).unwrap();
-        let other_scalars = Type::ALL.iter().copied().filter(|kind| !SOME_TYPES.contains(kind)).map(scalar_product);
+        let is_other = |kind: &Type| !SOME_TYPES.contains(kind) && !LIKE_OTHERS.contains(kind);
+        let other_scalars = Type::ALL.iter().copied().filter(is_other).map(scalar_product);
         for operation in all(&device.tuning).into_iter().chain(other_scalars) {
             let program = Program::build(&device.context, &operation, Variant::BASELINE, operation.group, None);
             let program = Arc::new(program.unwrap());
