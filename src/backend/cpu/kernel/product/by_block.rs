@@ -4,6 +4,7 @@ use super::super::formats::Format;
 use super::super::quantise::BLOCK_GROUPS;
 use super::super::simd::Integers;
 use super::super::{BAND, MAX_TILE};
+use super::ahead::Streams;
 use super::{Ahead, Job, Multiplier, Sums, add_exact, add_minimums};
 
 #[inline(always)]
@@ -11,7 +12,7 @@ pub fn decode<S: Integers, W: Format>(s: S, job: Job, out: &mut Sums) {
     let coding = W::coding::<S>();
     for row in (0..BAND).step_by(S::LANES) {
         let mut sums = s.splat(0.0);
-        let mut ahead = Ahead::new(job, row + S::LANES, S::LANES, 0);
+        let mut ahead = Streams::new::<S, W>(job, row);
         for (block, tokens) in job.activations[..job.groups].as_chunks::<BLOCK_GROUPS>().0.iter().enumerate() {
             // SAFETY: `BAND` is whole vectors, and there is a block for each chunk of activations.
             let blocks = unsafe { job.blocks::<S, W>(s, row, block) };
@@ -22,7 +23,7 @@ pub fn decode<S: Integers, W: Format>(s: S, job: Job, out: &mut Sums) {
                 blocks,
                 #[inline(always)]
                 |g, group| {
-                    ahead.fetch::<S, W>(s, g);
+                    ahead.fetch::<S, W>(s);
                     s.add_scaled::<W, 1, 1>(coding, &[group], std::array::from_ref(&tokens[g]), &mut totals);
                     s.settle_words(&mut totals[0][0]);
                     sums = add_minimums(s, (coding, 0), &group, &tokens[g], sums);

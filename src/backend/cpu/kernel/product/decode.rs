@@ -3,7 +3,8 @@
 use super::super::formats::{Format, Unpacked};
 use super::super::simd::{Integers, unroll};
 use super::super::{BAND, Quantised};
-use super::{Ahead, Job, Sums, add_span};
+use super::ahead::Streams;
+use super::{Job, Sums, add_span};
 use crate::quant::{GROUP, Type};
 
 /// Memory is the limit: blocks are unpacked in registers, straight from the file.
@@ -19,7 +20,7 @@ pub fn decode<S: Integers, W: Format>(s: S, job: Job, out: &mut Sums) {
     let activations = &job.activations[..job.groups];
     for row in (0..BAND).step_by(S::LANES) {
         let mut sums = s.splat(0.0);
-        let mut ahead = Ahead::new(job, row + S::LANES, S::LANES, 0);
+        let mut ahead = Streams::new::<S, W>(job, row);
         let nothing = Unpacked { codes: [s.splat_word(0); 8], scales: [s.splat(0.0); 2], minimums: [s.splat(0.0); 2] };
         let mut late = Late { dots: [s.splat_word(0); 2], weights: nothing, token: &activations[0] };
         for (block, tokens) in activations.chunks_exact(per_block).enumerate() {
@@ -30,7 +31,7 @@ pub fn decode<S: Integers, W: Format>(s: S, job: Job, out: &mut Sums) {
                 blocks,
                 #[inline(always)]
                 |g, group| {
-                    ahead.fetch::<S, W>(s, g);
+                    ahead.fetch::<S, W>(s);
                     sums = late.add_to::<W>(s, sums);
                     if per_block > 1 {
                         // Keeps a block's prefetches apart. In one burst they fill the core's queue and stall it.

@@ -4,6 +4,7 @@
 //! takes its spans in order, as `sum = fma(dot * activation scale, weight scale, sum)`. In a coding
 //! by block it is the block's sum that is exact, and it is added in the same way, after the block's minimums.
 
+mod ahead;
 mod by_block;
 mod decode;
 mod few;
@@ -11,6 +12,7 @@ mod multiplier;
 mod one_bit;
 mod prefill;
 
+pub use ahead::Ahead;
 pub use decode::decode;
 pub use few::few;
 pub use multiplier::{DotTile, Multiplier};
@@ -61,43 +63,6 @@ impl<'a> Job<'a> {
             // No instruction. Left to itself the compiler steps a pointer for each row, more than there are registers.
             std::arch::asm!("/* {} */", inout(reg) first, options(pure, readonly, nostack));
             InPlace::new(s, first, self.stride())
-        }
-    }
-}
-
-/// Rows are read side by side, which hardware prefetchers follow badly. This fetches a later
-/// strip of rows in address order, at the pace at which the present one is used.
-#[derive(Clone, Copy)]
-pub struct Ahead {
-    next: *const u8,
-    rows: usize,
-}
-
-impl Ahead {
-    /// Fetches the strip of `rows` rows that starts at `row`, while the present one is read from `block` on.
-    #[inline(always)]
-    pub fn new(job: Job, row: usize, rows: usize, block: usize) -> Ahead {
-        let start = row * job.stride() + block * rows * job.kind.block_bytes();
-        Ahead { next: job.weights.as_ptr().wrapping_add(start), rows }
-    }
-
-    /// To be called for each group of each block in turn.
-    #[inline(always)]
-    pub fn fetch<S: Integers, W: Format>(&mut self, s: S, group: usize) {
-        let (share, groups) = (self.rows * W::KIND.block_bytes(), W::KIND.block_len() / GROUP);
-        if W::ROLLED {
-            for line in 0..(share / groups).div_ceil(64) {
-                s.prefetch(self.next, 64 * line);
-            }
-            self.next = self.next.wrapping_add(share / groups);
-            return;
-        }
-        let lines = share.div_ceil(64);
-        for line in group * lines / groups..(group + 1) * lines / groups {
-            s.prefetch(self.next, 64 * line);
-        }
-        if group + 1 == groups {
-            self.next = self.next.wrapping_add(share);
         }
     }
 }
