@@ -345,6 +345,17 @@ mod tests {
     }
 
     #[test]
+    fn every_type_has_the_scalar_bits_in_prefill() {
+        let mut rng = Rng::with_seed(0);
+        for &kind in Type::ALL.iter().filter(|kind| !kind.is_float()) {
+            let matrix = Matrix::random(kind, BAND, 512, &mut rng);
+            let x = random(&mut rng, 19 * 512, 1.0);
+            let results: Vec<_> = Isa::available().iter().map(|isa| multiply(isa.kernels(), &matrix, &x)).collect();
+            assert!(results.iter().all(|result| result.is_ok() && *result == results[0]), "{kind}");
+        }
+    }
+
+    #[test]
     fn a_nan_activation_reaches_the_result() {
         let mut x = [1.0; 256];
         x[40] = f32::NAN;

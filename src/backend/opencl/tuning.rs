@@ -241,7 +241,7 @@ impl Tuning {
 
 impl fmt::Display for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let matvec = self.fused.map_or(self.matvec.to_string(), |_| "fused".into());
+        let matvec = self.fused.map_or(self.matvec.to_string(), |_| format!("fused or {}", self.matvec));
         let staged = if self.staged { ", staged in f32" } else { "" };
         f.pad(&format!("{}, matvec {matvec}, gemm {}{staged}", self.variant, self.gemm))
     }

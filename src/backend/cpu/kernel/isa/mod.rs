@@ -82,9 +82,10 @@ impl FromStr for Isa {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Isa> {
-        let available = Isa::available();
-        available.iter().copied().find(|isa| isa.name.eq_ignore_ascii_case(name)).with_context(|| {
-            let names: Vec<_> = available.iter().map(|isa| isa.name).collect();
+        // Only the one that is named is tried, since trying SME runs its instructions.
+        let known = KNOWN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        known.and_then(|&(name, detect)| Some(Isa { name, kernels: detect()? })).with_context(|| {
+            let names: Vec<_> = Isa::available().iter().map(|isa| isa.name).collect();
             format!("this CPU has no instruction set {name:?}; it has {}", names.join(", "))
         })
     }

@@ -30,7 +30,7 @@ pub fn works() -> bool {
     // SAFETY: it only reads what the kernel left for the process.
     let features = unsafe { libc::getauxval(libc::AT_HWCAP2) };
     // SAFETY: the CPU has just said that it has SME.
-    features & (SME | SME_I8I32) == SME | SME_I8I32 && unsafe { tile::gives_a_times_table() }
+    features & (SME | SME_I8I32) == SME | SME_I8I32 && unsafe { tile::is_free() && tile::gives_a_times_table() }
 }
 
 /// Multiplies the band, unless that is left to NEON.
@@ -38,7 +38,8 @@ pub fn works() -> bool {
 /// # Safety
 /// The CPU must have SME, unless `when` is never.
 pub unsafe fn multiply(s: Neon<I8MM>, when: Sme, job: Job, scratch: &mut [u8], out: &mut [Sums]) -> bool {
-    if when == Sme::Never || job.tokens <= MAX_TILE {
+    // SAFETY: the caller's promise.
+    if when == Sme::Never || job.tokens <= MAX_TILE || unsafe { !tile::is_free() } {
         return false;
     }
     let verdict = &IS_FASTER[Type::ALL.iter().position(|&kind| kind == job.kind).expect("all types are listed")];

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 
 use super::super::super::formats::{self, Coding, Format, Unpacked, Visitor};
-use super::super::super::product::{Job, Sums};
+use super::super::super::product::{Ahead, Job, Sums};
 use super::super::super::quantise::BLOCK_GROUPS;
 use super::super::super::simd::{Floats, Integers};
 use super::super::super::{BAND, Quantised};
@@ -74,17 +74,19 @@ impl Visitor for &mut Packer<'_> {
         let Packer { s, job, first, depth, .. } = *self;
         let coding = *self.coding.insert(W::coding_for_many::<Simd>());
         let step = step_of(coding);
+        let per_block = W::KIND.block_len() / GROUP;
         let mut panel = Panel { lines: self.lines, step, planes: step.planes };
         for vector in 0..BAND / Simd::LANES {
-            for start in (0..depth).step_by(W::KIND.block_len() / GROUP) {
+            let row = vector * Simd::LANES;
+            let mut ahead = Ahead::new(job, row + BAND, Simd::LANES, first / per_block);
+            for start in (0..depth).step_by(per_block) {
                 // SAFETY: the rows lie in the band, and the panel within them.
-                let blocks = unsafe {
-                    job.blocks::<Simd, W>(s, vector * Simd::LANES, (first + start) * GROUP / W::KIND.block_len())
-                };
+                let blocks = unsafe { job.blocks::<Simd, W>(s, row, (first + start) / per_block) };
                 if const { W::CODING.by_block } {
                     panel.scales(start * QUADS)[vector] = s.float_bits(W::block_scale(s, blocks));
                 }
                 W::unpack(s, blocks, |g, group| {
+                    ahead.fetch::<Simd, W>(s, g);
                     panel.put_weights(s, coding, start + g, vector, &group.recoded::<W>(s, coding));
                 });
             }

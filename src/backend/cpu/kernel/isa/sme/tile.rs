@@ -29,6 +29,17 @@ impl Step {
     }
 }
 
+/// False if a caller has left values in ZA, which the ABI would have this code save for it.
+///
+/// # Safety
+/// The CPU must have SME.
+pub unsafe fn is_free() -> bool {
+    let save_area: usize;
+    // SAFETY: the caller's promise.
+    unsafe { asm!(".arch_extension sme", "mrs {}, tpidr2_el0", out(reg) save_area, options(nomem, nostack)) };
+    save_area == 0
+}
+
 /// Adds the products of `steps` steps to each token's sums.
 ///
 /// # Safety
