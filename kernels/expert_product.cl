@@ -14,8 +14,8 @@
 #define AFTER_UP 2 // gated(y, out)
 
 #define END_PARAMETERS                                                                                 \
-    int rows, global const float *restrict bias, int mode, float a, float b, float limit, float offset, \
-        global float *restrict out, int out_stride
+    int rows, global const float *bias, int mode, float a, float b, float limit, float offset,         \
+        global float *out, int out_stride
 #define END rows, bias, mode, a, b, limit, offset, out, out_stride
 
 // Unlike fmin and clamp, these comparisons let NaN through.

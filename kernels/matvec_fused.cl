@@ -9,6 +9,13 @@
 #define ROWS (TILE_ROWS / LANES)
 #define CHUNK (SLICES * DEPTH)
 
+// With the row as a constant offset, NVIDIA's compiler makes Q8_0 a tenth slower, and Q4_K a little faster.
+#ifdef Q8_0
+#define ROW_IN_TILE(lane, next) lane + next, 0
+#else
+#define ROW_IN_TILE(lane, next) lane, next
+#endif
+
 #ifdef ADDITION
 // The input is (x + scale * norm(y)) * after, which saves that sum a launch of its own. Every
 // group works it out, and the first also stores it.
@@ -103,8 +110,7 @@ KERNEL void matvec_fused(int first, int out_first, global const uint4 *restrict 
             UNROLL for (int second = 0; second < 2; second++)
                 UNROLL for (int r = 0; r < ROWS; r++) {
                     uint unit = min(from + d * SLICES + slice, units - 1);
-// With the row as a constant offset, NVIDIA's compiler makes Q8_0 a tenth slower.
-#define RUN weights, tile_of(top, units), top % TILE + lane + r * LANES, 0, RUN_OF_UNIT(unit, second)
+#define RUN weights, tile_of(top, units), top % TILE + ROW_IN_TILE(lane, r * LANES), RUN_OF_UNIT(unit, second)
                     codes[d][second][r] = run_codes(RUN);
                     scales[d][second][r] = run_scales(RUN);
                 }

@@ -138,7 +138,8 @@ fn long_runs_without_a_break_come_back_whole() {
 fn a_bad_vocabulary_is_refused_by_name() {
     let cases = [
         ("bytes", json!({"pre": "novel\n"}), r#"unsupported split pattern "novel\n""#),
-        ("bytes", json!({"model": "bert"}), r#"unsupported tokenizer "bert""#),
+        ("bytes", json!({"model": "t5"}), r#"unsupported tokenizer "t5""#),
+        ("bytes", json!({"model": "bert"}), "the vocabulary has no [UNK]"),
         ("bytes", json!({"model": null}), "no tokenizer"),
         ("bytes", json!({"tokens": []}), "no vocabulary"),
         ("bytes", json!({"tokens": ["a".repeat(5000)]}), "token 0 is longer"),

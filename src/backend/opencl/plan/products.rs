@@ -16,7 +16,7 @@ use crate::backend::opencl::weights::{self, Order, Part};
 use crate::model::{Clamps, Layer, Linear, Norm};
 
 /// From this many weights on, `matvec` in int8 gains more over `matvec_fused` than the launch of `prepare` costs.
-const LARGE_MATRIX: usize = 32 << 20;
+const LARGE_MATRIX: usize = 100 << 20;
 
 /// A matrix on the device, and where its results go.
 #[derive(Clone, Copy)]
