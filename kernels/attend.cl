@@ -16,6 +16,13 @@
 // A GPU that can unroll this far has the registers for whatever its compiler does.
 #define UP_TO(n) (DEPTH > 2 ? (n) : UNSEEN(n))
 
+// There a single row waits mostly for its keys, so all of a key's loads go out at once.
+#if defined(SPLIT) && DEPTH > 2
+#define THROUGH_A_KEY UNROLL_BY(32)
+#else
+#define THROUGH_A_KEY DEEP
+#endif
+
 #ifdef SPLIT
 #define FOURS 1
 #define DEALT SLICES
@@ -93,7 +100,7 @@ KERNEL void KERNEL_NAME(ATTENTION_PARAMETERS) {
         float4 scores[KEYS], best = peak;
         EACH_KEY scores[k] = 0.0f;
         if (AGE(lane) < seen) {
-            DEEP for (int i = 0; i < UP_TO(QUADS); i++) {
+            THROUGH_A_KEY for (int i = 0; i < UP_TO(QUADS); i++) {
                 local const float4 *query = &vectors[FOURS > 1 ? slice : 0][4 * i];
                 EACH_KEY {
                     float4 key = CACHED(keys, AGE(k * LANES + lane), i);
