@@ -99,7 +99,7 @@ fn embed_lines(mut embedder: Embedder, mut feed: Feed, overflow: Overflow, as_ob
             let mut record = Record { line: Some(number), ..Record::default() };
             let text = text.and_then(|text| match is_json.get_or_insert_with(|| looks_like_json(&text)) {
                 true => from_json(&text, &mut record).context("the first line is JSON, so each must be a JSON text"),
-                false => Ok(text),
+                false => plain(text),
             });
             let passage = text.map_err(pudu::Error::from).and_then(|text| embedder.reader().read(&text, overflow));
             record.error = passage.as_ref().err().map(console::explain);
@@ -127,6 +127,13 @@ fn looks_like_json(first: &str) -> bool {
     let first = first.trim();
     let is_whole = matches!(serde_json::from_str(first), Ok(Value::String(_) | Value::Array(_)));
     is_whole || first == "[" || first.trim_start_matches('[').starts_with('{')
+}
+
+/// Refuses the records of a JSON Lines file that begins with a comment or a code fence.
+fn plain(line: String) -> Result<String> {
+    let is_record = serde_json::from_str::<Value>(&line).is_ok_and(|value| value.get("prompt").is_some());
+    ensure!(!is_record, "this line is a JSON record, but the first line is plain text; remove that line");
+    Ok(line)
 }
 
 fn from_json(line: &str, record: &mut Record) -> Result<String> {

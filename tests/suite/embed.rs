@@ -181,3 +181,15 @@ fn a_checkpoint_that_would_embed_otherwise_is_refused() {
         pudu(["convert", &folder, "--type", "f32", "-o", &scratch.path("model.gguf"), "-q"]).fails_with(cause);
     }
 }
+
+#[test]
+fn json_lines_under_a_comment_are_not_taken_for_plain_texts() {
+    let scratch = Scratch::new();
+    let file = scratch.path("lines.jsonl");
+    std::fs::write(&file, "# exported\n{\"prompt\": \"a\"}\n{braces}\n").unwrap();
+    let run = pudu(["embed", "-m", &tiny(BERT), "--prompts", &file]);
+    let records = run.records();
+    assert_eq!(run.status, Some(1), "{run:?}");
+    assert!(records[1]["error"].as_str().unwrap().contains("the first line is plain text"), "{run:?}");
+    assert!(records[2].is_array(), "{run:?}");
+}
