@@ -333,14 +333,18 @@ mod tests {
         }
     }
 
+    fn assert_scalar_bits(kind: Type, columns: usize, tokens: usize, rng: &mut Rng) {
+        let matrix = Matrix::random(kind, BAND, columns, rng);
+        let x = random(rng, tokens * columns, 1.0);
+        let results: Vec<_> = Isa::available().iter().map(|isa| multiply(isa.kernels(), &matrix, &x)).collect();
+        assert!(results.iter().all(|result| result.is_ok() && *result == results[0]), "{kind}");
+    }
+
     #[test]
     fn a_long_batch_of_long_rows_has_the_scalar_bits() {
         let mut rng = Rng::with_seed(0);
         for (kind, columns) in [(Type::Q4_K, 2304), (Type::Q6_K, 768), (Type::Q2_K, 768), (Type::Q4_0, 544)] {
-            let matrix = Matrix::random(kind, BAND, columns, &mut rng);
-            let x = random(&mut rng, 53 * columns, 1.0);
-            let results: Vec<_> = Isa::available().iter().map(|isa| multiply(isa.kernels(), &matrix, &x)).collect();
-            assert!(results.iter().all(|result| result.is_ok() && *result == results[0]), "{kind}");
+            assert_scalar_bits(kind, columns, 53, &mut rng);
         }
     }
 
@@ -348,10 +352,7 @@ mod tests {
     fn every_type_has_the_scalar_bits_in_prefill() {
         let mut rng = Rng::with_seed(0);
         for &kind in Type::ALL.iter().filter(|kind| !kind.is_float()) {
-            let matrix = Matrix::random(kind, BAND, 512, &mut rng);
-            let x = random(&mut rng, 19 * 512, 1.0);
-            let results: Vec<_> = Isa::available().iter().map(|isa| multiply(isa.kernels(), &matrix, &x)).collect();
-            assert!(results.iter().all(|result| result.is_ok() && *result == results[0]), "{kind}");
+            assert_scalar_bits(kind, 512, 19, &mut rng);
         }
     }
 

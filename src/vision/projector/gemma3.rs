@@ -3,12 +3,11 @@
 use anyhow::{Result, ensure};
 
 use super::reader::{decoded, matrix_of};
-use super::{Design, Host, Kind, Order, Reader, tower};
+use super::{Design, Host, Kind, Order, Reader};
 use crate::model::Matrix;
 use crate::vision::merger::{Joining, Merger};
 use crate::vision::pixels::Size;
 use crate::vision::plan::Plan;
-use crate::vision::positions::Positions;
 use crate::vision::resize::Filter;
 
 pub const KIND: Kind = Kind {
@@ -23,20 +22,12 @@ pub const KIND: Kind = Kind {
 
 fn load(reader: &Reader, _: &Host) -> Result<Design> {
     let size = Size::square(reader.side("image_size", None)?);
-    Ok(Design {
-        tower: tower::siglip(reader)?,
-        patches: reader.patches()?,
-        levels: reader.levels()?,
-        positions: Positions::Resized(reader.square_table()?),
-        merger: Merger {
-            patch_norm: reader.optional_layer_norm("v.post_ln", reader.width)?,
-            norm: Some(reader.rms_norm("mm.soft_emb_norm", reader.width)?),
-            ..Merger::plain(Joining::Average, projection(reader)?.into())
-        },
-        taps: Vec::new(),
-        order: Order::TwoWay,
-        planner: Box::new(move |_, _| Plan::single("\n\n<start_of_image>", size, "<end_of_image>\n\n")),
-    })
+    let merger = Merger {
+        norm: Some(reader.rms_norm("mm.soft_emb_norm", reader.width)?),
+        ..Merger::plain(Joining::Average, projection(reader)?.into())
+    };
+    let planner = move |_, _| Plan::single("\n\n<start_of_image>", size, "<end_of_image>\n\n");
+    Design::siglip(reader, merger, Order::TwoWay, Box::new(planner))
 }
 
 /// The file has it transposed.

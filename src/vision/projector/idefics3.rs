@@ -2,11 +2,10 @@
 
 use anyhow::Result;
 
-use super::{Design, Host, Kind, Order, Reader, tower};
+use super::{Design, Host, Kind, Order, Reader};
 use crate::vision::merger::{Joining, Merger};
 use crate::vision::pixels::Size;
 use crate::vision::plan::Plan;
-use crate::vision::positions::Positions;
 use crate::vision::resize::Filter;
 
 pub const KIND: Kind = Kind {
@@ -27,16 +26,8 @@ fn load(reader: &Reader, _: &Host) -> Result<Design> {
     let most_tiles = reader.keys.nonzero("preproc_max_tiles")?.unwrap_or(usize::MAX);
     let tile_tokens = (tile / reader.token_side()).pow(2);
     let merger = Merger::plain(Joining::SideBySide, reader.linear("mm.model.fc", reader.joined_width())?);
-    Ok(Design {
-        tower: tower::siglip(reader)?,
-        patches: reader.patches()?,
-        levels: reader.levels()?,
-        positions: Positions::Resized(reader.square_table()?),
-        merger: Merger { patch_norm: reader.optional_layer_norm("v.post_ln", reader.width)?, ..merger },
-        taps: Vec::new(),
-        order: Order::AsText,
-        planner: Box::new(move |size, limit| plan(size, tile, longest, most_tiles.min(limit / tile_tokens))),
-    })
+    let planner = move |size, limit| plan(size, tile, longest, most_tiles.min(limit / tile_tokens));
+    Design::siglip(reader, merger, Order::AsText, Box::new(planner))
 }
 
 /// Where the maker's longest side gives too many tiles, a shorter one is taken, and at last the whole image alone.

@@ -4,12 +4,11 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 
-use super::{Design, Host, Kind, Order, Reader, tower};
+use super::{Design, Host, Kind, Order, Reader};
 use crate::model::Norm;
 use crate::vision::merger::{Joining, Merger};
 use crate::vision::pixels::Size;
 use crate::vision::plan::{Plan, fit, rounded};
-use crate::vision::positions::Positions;
 use crate::vision::resize::Filter;
 
 pub const KIND: Kind = Kind {
@@ -53,21 +52,12 @@ fn load(reader: &Reader, _: &Host) -> Result<Design> {
     };
     let first = reader.linear("mm.1", reader.joined_width())?;
     let norm = reader.optional_layer_norm("mm.input_norm", reader.joined_width())?;
-    Ok(Design {
-        tower: tower::siglip(reader)?,
-        patches: reader.patches()?,
-        levels: reader.levels()?,
-        positions: Positions::Resized(reader.square_table()?),
-        merger: Merger {
-            patch_norm: reader.optional_layer_norm("v.post_ln", reader.width)?,
-            norm: norm.map(|norm| Norm { epsilon: 1e-5, ..norm }),
-            second: Some(reader.linear("mm.2", first.weight.rows())?),
-            ..Merger::plain(Joining::SideBySide, first)
-        },
-        taps: Vec::new(),
-        order: Order::AsText,
-        planner: Box::new(move |size, limit| processor.plan(size, limit)),
-    })
+    let merger = Merger {
+        norm: norm.map(|norm| Norm { epsilon: 1e-5, ..norm }),
+        second: Some(reader.linear("mm.2", first.weight.rows())?),
+        ..Merger::plain(Joining::SideBySide, first)
+    };
+    Design::siglip(reader, merger, Order::AsText, Box::new(move |size, limit| processor.plan(size, limit)))
 }
 
 impl Processor {

@@ -57,6 +57,22 @@ pub struct Design {
     pub planner: Planner,
 }
 
+impl Design {
+    /// SigLIP's encoder, whose last norm goes before `merger`.
+    fn siglip(reader: &Reader, merger: Merger, order: Order, planner: Planner) -> Result<Design> {
+        Ok(Design {
+            tower: tower::siglip(reader)?,
+            patches: reader.patches()?,
+            levels: reader.levels()?,
+            positions: Positions::Resized(reader.square_table()?),
+            merger: Merger { patch_norm: reader.optional_layer_norm("v.post_ln", reader.width)?, ..merger },
+            taps: Vec::new(),
+            order,
+            planner,
+        })
+    }
+}
+
 /// Takes an image's size, and the most tokens that it may become.
 type Planner = Box<dyn Fn(Size, usize) -> Plan + Send + Sync>;
 
