@@ -46,7 +46,8 @@ impl Layout {
         // Mapped weights count as available, but a pass needs them all, and a few passes all the experts.
         let [resident, experts] = self.resident_weights(weights);
         let spare = (available - needed).saturating_sub(resident + experts);
-        if experts > 0 && needed + resident + experts > available {
+        self.pages_experts = experts > 0 && needed + resident + experts > available;
+        if self.pages_experts {
             let size = mib(resident + experts);
             self.notes.push(format!(
                 "{size} MiB of weights do not fit in {free} MiB of memory, so experts are read as they are chosen"
@@ -95,24 +96,31 @@ impl Layout {
     /// read by row.
     fn resident_weights(&self, weights: &Weights) -> [u64; 2] {
         let model = &weights.model;
-        let (bytes, layers) = match &self.gpu {
-            _ if !weights.gguf.is_mapped() => (0, 0),
+        if !weights.gguf.is_mapped() {
+            return [0, 0];
+        }
+        let bytes = match &self.gpu {
             Some(gpu) if gpu.decode_on == DecodeOn::Gpu => {
-                (self.cpu_matrices(model).map(|matrix| matrix.data().len()).sum(), gpu.cut.max(self.cpu_expert_layers))
+                self.cpu_matrices(model).map(|matrix| matrix.data().len()).sum()
             }
-            _ => (model.read_by_every_token(), model.layers.len()),
+            _ => model.read_by_every_token(),
         };
         let companion = weights.model.companion.as_deref().filter(|_| match &self.gpu {
             Some(gpu) if gpu.decode_on == DecodeOn::Gpu => !self.gpu_span(&weights.model, gpu).companion,
             _ => true,
         });
-        let companion = companion.filter(|_| weights.gguf.is_mapped()).map_or(0, Companion::bytes);
-        // A companion's experts stay on the CPU where all the others do.
-        let all_stay = self.gpu.as_ref().is_none_or(|gpu| gpu.decode_on == DecodeOn::Cpu)
-            || self.cpu_expert_layers == model.layers.len();
-        let companions = model.companion.iter().filter(|_| all_stay && layers > 0).flat_map(|own| own.model.experts());
-        let experts = model.layers[..layers].iter().filter_map(Layer::experts).chain(companions).map(Experts::bytes);
-        [bytes + companion, experts.sum()].map(|bytes| bytes as u64)
+        let companion = companion.map_or(0, Companion::bytes);
+        [bytes + companion, self.cpu_experts(model).map(Experts::bytes).sum()].map(|bytes| bytes as u64)
+    }
+
+    /// The routed experts that the CPU multiplies.
+    pub(super) fn cpu_experts<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Experts> + use<'a> {
+        let gpu = self.gpu.as_ref().filter(|gpu| gpu.decode_on == DecodeOn::Gpu);
+        let layers = gpu.map_or(model.layers.len(), |gpu| gpu.cut.max(self.cpu_expert_layers));
+        // A companion's stay on the CPU where all the others do.
+        let all_stay = gpu.is_none() || self.cpu_expert_layers == model.layers.len();
+        let companions = model.companion.iter().filter(move |_| all_stay).flat_map(|own| own.model.experts());
+        model.layers[..layers].iter().filter_map(Layer::experts).chain(companions)
     }
 
     /// What a slot takes in all the stages once it has held `tokens`.
@@ -233,6 +241,7 @@ mod tests {
         let needed = roomy.memory(&weights.model);
         roomy.fit(&weights, true, needed + 2 * weights.size()).unwrap();
         short.fit(&weights, true, needed + weights.read_per_pass() as u64).unwrap();
+        assert_eq!([roomy.pages_experts, short.pages_experts], [false, true]);
         assert!(roomy.notes.is_empty() && short.notes[0].ends_with("experts are read as they are chosen"));
         assert_eq!((short.context, short.room), (roomy.context, short.one_sequence(&weights.model)));
     }

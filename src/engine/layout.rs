@@ -36,6 +36,8 @@ pub struct Layout {
     pub gpu: Option<Offload>,
     /// The routed experts of the layers before this one are never on the GPU.
     pub cpu_expert_layers: usize,
+    /// Whether the experts that stay mapped are more than the memory holds.
+    pub pages_experts: bool,
     /// Multiplies for the first stage.
     pub qnn: Option<Arc<qnn::Device>>,
     /// Whether the CPU may decode with a coarse copy of the head.
@@ -144,6 +146,7 @@ impl Layout {
             threads: Threads::detect(),
             gpu: None,
             cpu_expert_layers: settings.cpu_expert_layers.min(model.layers.len()),
+            pages_experts: false,
             qnn: None,
             cache_folder: settings.cache_folder.clone(),
             prunes_head: !settings.whole_head,
@@ -190,6 +193,7 @@ impl Layout {
             transient: _,
             sequences: _,
             threads: _,
+            pages_experts: _,
             prunes_head: _,
             single_prompt: _,
             cache_folder: _,
