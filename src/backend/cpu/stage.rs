@@ -104,21 +104,27 @@ impl Stage for CpuStage {
             }
         }
         let _pinned = self.pass.workspace.team.pin();
-        let companion = self.span.companion(&self.model).filter(|_| batch.for_companion);
-        let model = companion.map_or(&*self.model, |companion| &companion.model);
         let pass = &mut self.pass;
         pass.workspace.team.use_threads(if count <= FEW_ROWS { self.threads.decode } else { self.threads.prefill });
         pass.workspace.offload.wanted = batch.is_prompt;
         if let Some(routed) = &mut pass.routed {
             routed.watch_memory();
         }
-        pass.first_index = companion.map_or(0, |_| self.model.layers.len());
-        if let Some(Companion { input, .. }) = companion {
-            pass.workspace.load(batch.hidden, None, &[input]);
-            batch.hidden = pass.workspace.project(&[input], std::mem::take(&mut batch.hidden));
-        } else if self.span.embeds {
-            pass.embed(model, batch);
-        }
+        let (model, layers) = match self.span.companion(&self.model).filter(|_| batch.for_companion) {
+            Some(Companion { model, input, .. }) => {
+                pass.first_index = self.model.layers.len();
+                pass.workspace.load(batch.hidden, None, &[input]);
+                batch.hidden = pass.workspace.project(&[input], std::mem::take(&mut batch.hidden));
+                (model, 0..model.layers.len())
+            }
+            None => {
+                pass.first_index = 0;
+                if self.span.embeds {
+                    pass.embed(&self.model, batch);
+                }
+                (&*self.model, self.span.layers.clone())
+            }
+        };
         for angles in &mut pass.angles {
             angles.fill(&mut pass.workspace, batch.rows);
         }
@@ -127,7 +133,6 @@ impl Stage for CpuStage {
         let runs = self.span.transient.then(|| packing::pack(batch.segments, self.span.batch, &mut pass.spots));
         let segments = runs.as_deref().unwrap_or(batch.segments);
         let mut tokens = Tokens { segments, rows: 0..count, hidden: batch.hidden, per_layer: batch.per_layer };
-        let layers = companion.map_or(self.span.layers.clone(), |_| 0..model.layers.len());
         let last_stateful = model.last_stateful_layer();
         for index in layers.start..layers.end.min(last_stateful) {
             pass.layer(model, index, &mut tokens);
