@@ -1,7 +1,7 @@
 //! A band of the head's coarse copy times one token. The copy is pudu's own, so a lane is a row already.
 
 use super::formats::{Format, Q4_0, Unpacked};
-use super::simd::{Integers, array};
+use super::simd::{Integers, array, unroll};
 use super::{BAND, Quantised, Sums};
 use crate::quant::GROUP;
 
@@ -54,19 +54,21 @@ pub fn product<S: Integers, const V: usize>(s: S, groups: &[CoarseGroup], token:
         for line in 0..size_of::<CoarseGroup>() / 64 {
             s.prefetch(group.as_ptr().cast::<u8>().wrapping_add(AHEAD), 64 * line);
         }
-        for v in 0..V {
-            let planes = array!(p in 3 => {
-                // SAFETY: a vector has a word for each of its rows, which lie in the band, and is valid with any bits.
-                unsafe { group[p].as_ptr().add(v * S::LANES).cast::<S::I>().read_unaligned() }
-            });
-            let codes = array!(word in 8 => match word {
-                0..6 => s.field(planes[word / 2], word % 2 * 3, 3),
-                _ => s.set_where(s.field(planes[word - 6], 6, 2), 4, planes[2], 0x0101_0101 << word),
-            });
-            let weights = [Unpacked { codes, scales: unused, minimums: unused }];
-            let [[dot]] = s.dot::<Q4_0, 1, 1>(coding, 0, &weights, std::array::from_ref(x));
-            sums[v] = s.fma(s.to_float(dot), s.splat(x.scale), sums[v]);
-        }
+        unroll!(v in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if const { v < V } {
+                let planes = array!(p in 3 => {
+                    // SAFETY: a vector has a word for each of its rows, which lie in the band, and is valid with any bits.
+                    unsafe { group[p].as_ptr().add(v * S::LANES).cast::<S::I>().read_unaligned() }
+                });
+                let codes = array!(word in 8 => match word {
+                    0..6 => s.field(planes[word / 2], word % 2 * 3, 3),
+                    _ => s.set_where(s.field(planes[word - 6], 6, 2), 4, planes[2], 0x0101_0101 << word),
+                });
+                let weights = [Unpacked { codes, scales: unused, minimums: unused }];
+                let [[dot]] = s.dot::<Q4_0, 1, 1>(coding, 0, &weights, std::array::from_ref(x));
+                sums[v] = s.fma(s.to_float(dot), s.splat(x.scale), sums[v]);
+            }
+        });
     }
     for v in 0..V {
         // SAFETY: the slice has `LANES` values.
