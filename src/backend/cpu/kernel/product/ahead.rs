@@ -9,6 +9,8 @@ use crate::quant::GROUP;
 
 /// Two streams that are shorter than this together gain nothing over one.
 const SHORTEST_STREAMS: usize = 16 << 10;
+/// A stream that runs less far ahead than this is overtaken by the reads.
+const LEAST_LEAD: usize = 4608;
 
 /// Fetches a later strip of rows in address order.
 #[derive(Clone, Copy)]
@@ -63,7 +65,7 @@ impl Streams {
         let step = Streams::step::<S, W>();
         let at = |bytes: usize| job.weights.as_ptr().wrapping_add(bytes);
         if BAND * stride < SHORTEST_STREAMS {
-            let next = (row + S::LANES) * stride;
+            let next = row * stride + LEAST_LEAD.max(S::LANES * stride);
             return Streams { next: at(next), other: at(next + step), advance: 2 * step };
         }
         let mut rows = S::LANES;
