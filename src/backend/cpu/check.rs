@@ -72,6 +72,11 @@ fn compare(got: &[f32], want: &[f64], limit: f32) -> Outcome {
 
 /// A row of `matrix · x` for each row `x` of `floats`.
 fn multiply(kernels: &dyn Kernels, matrix: &Matrix, floats: &[f32]) -> Result<Vec<f32>, String> {
+    let mut scratch = Scratch::new(matrix.columns(), matrix.row_bytes()).map_err(|error| error.to_string())?;
+    Ok(multiply_in(&mut scratch, kernels, matrix, floats))
+}
+
+fn multiply_in(scratch: &mut Scratch, kernels: &dyn Kernels, matrix: &Matrix, floats: &[f32]) -> Vec<f32> {
     let (rows, columns, tokens) = (matrix.rows(), matrix.columns(), floats.len() / matrix.columns());
     let (tile, groups) = (kernels.tile(tokens), columns / GROUP);
     let mut quantised = vec![Quantised::zeroed(); tokens.next_multiple_of(tile) * groups];
@@ -80,15 +85,14 @@ fn multiply(kernels: &dyn Kernels, matrix: &Matrix, floats: &[f32]) -> Result<Ve
             kernels.quantise(values, tokens, Scaling::of(matrix.kind()), out);
         }
     }
-    let mut scratch = Scratch::new(matrix.row_bytes()).map_err(|error| error.to_string())?;
     let (mut sums, mut out) = (vec![[f32::NAN; BAND]; tokens + MAX_TILE], vec![0.0; tokens * rows]);
     for band in 0..rows.div_ceil(BAND) {
-        kernels.product(matrix, band, Input { tokens, floats, quantised: [&quantised; 2] }, &mut scratch, &mut sums);
+        kernels.product(matrix, band, Input { tokens, floats, quantised: [&quantised; 2] }, scratch, &mut sums);
         for (out, sums) in out.chunks_mut(rows).zip(&sums) {
             out[band * BAND..].iter_mut().zip(sums).for_each(|(out, sum)| *out = *sum);
         }
     }
-    Ok(out)
+    out
 }
 
 /// Long rows cross the kernels' panels and stretches, and short ones are quick enough for every size of batch.
@@ -357,10 +361,31 @@ mod tests {
     }
 
     #[test]
+    fn one_bit_weights_never_meet_the_tables_of_an_earlier_input() {
+        let mut rng = Rng::with_seed(0);
+        let [wide, narrow] = [512, 128].map(|columns| Matrix::random(Type::Q1_0, 2 * BAND, columns, &mut rng));
+        let first = random(&mut rng, 512, 1.0);
+        let mut one_changed = first.clone();
+        one_changed[511] *= -1.0;
+        // The same codes under another scale, and then what a new scratch seems to hold.
+        let doubled = one_changed.iter().map(|value| 2.0 * value).collect();
+        let batch = random(&mut rng, 20 * 512, 1.0);
+        let turns = [first.clone(), one_changed, doubled, vec![0.0; 128], batch, vec![0.0; 512], first];
+        for isa in Isa::available() {
+            let mut scratch = Scratch::new(wide.columns(), wide.row_bytes()).unwrap();
+            for (turn, x) in turns.iter().enumerate() {
+                let matrix = if x.len() == narrow.columns() { &narrow } else { &wide };
+                let want = multiply(Isa::available()[0].kernels(), matrix, x).unwrap();
+                assert_eq!(multiply_in(&mut scratch, isa.kernels(), matrix, x), want, "{isa}, turn {turn}");
+            }
+        }
+    }
+
+    #[test]
     fn a_nan_activation_reaches_the_result() {
         let mut x = [1.0; 256];
         x[40] = f32::NAN;
-        for kind in [Type::Q4_0, Type::Q6_K] {
+        for kind in [Type::Q4_0, Type::Q6_K, Type::Q1_0] {
             let matrix = Matrix::random(kind, 3, x.len(), &mut Rng::with_seed(0));
             for isa in Isa::available() {
                 assert!(multiply(isa.kernels(), &matrix, &x).unwrap().iter().all(|sum| sum.is_nan()), "{kind}, {isa}");

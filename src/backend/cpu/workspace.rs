@@ -94,7 +94,7 @@ impl Workspace {
     pub fn new(kernels: &'static dyn Kernels, sizes: &Sizes, threads: usize, topology: &Topology) -> Result<Workspace> {
         let sums = || Buffer::new(sizes.batch + MAX_TILE);
         let scratch = |_| {
-            let product = kernel::Scratch::new(sizes.row_bytes)?;
+            let product = kernel::Scratch::new(sizes.columns, sizes.row_bytes)?;
             Ok(Scratch { product, sums: [sums()?, sums()?], rows: Buffer::new(sizes.rows)? })
         };
         let team = Team::new((0..threads).map(scratch).collect::<Result<_>>()?, |thread| topology.cores_for(thread));
@@ -114,7 +114,8 @@ impl Workspace {
         // What a worker's stack comes to.
         const STACK: usize = 64 << 10;
         let sums = 2 * (sizes.batch + MAX_TILE) * size_of::<Sums>();
-        let thread = STACK + kernel::Scratch::bytes(sizes.row_bytes) + sums + sizes.rows * size_of::<f32>();
+        let thread =
+            STACK + kernel::Scratch::bytes(sizes.columns, sizes.row_bytes) + sums + sizes.rows * size_of::<f32>();
         threads * thread + 2 * Activations::bytes(sizes.batch, sizes.columns)
     }
 

@@ -29,6 +29,7 @@ use anyhow::Result;
 use super::buffer::Buffer;
 use crate::backend::CacheType;
 use crate::model::{Matrix, Norm};
+use product::Room;
 use simd::Floats;
 
 /// Rows of a matrix in one unit of work: the outputs that make one group of the next product's input.
@@ -48,19 +49,19 @@ pub struct Input<'a> {
 
 /// One thread's room for a product.
 pub struct Scratch {
-    panel: Buffer<u8>,
+    room: Room,
     /// The last rows of a matrix, padded to a whole band.
     short_band: Buffer<u8>,
 }
 
 impl Scratch {
-    /// For matrices whose rows take at most `row_bytes`.
-    pub fn new(row_bytes: usize) -> Result<Scratch> {
-        Ok(Scratch { panel: Buffer::new(product::PANEL_BYTES)?, short_band: Buffer::new(BAND * row_bytes)? })
+    /// For matrices whose rows have at most `columns` weights, in at most `row_bytes`.
+    pub fn new(columns: usize, row_bytes: usize) -> Result<Scratch> {
+        Ok(Scratch { room: Room::new(columns)?, short_band: Buffer::new(BAND * row_bytes)? })
     }
 
-    pub fn bytes(row_bytes: usize) -> usize {
-        product::PANEL_BYTES + BAND * row_bytes
+    pub fn bytes(columns: usize, row_bytes: usize) -> usize {
+        Room::bytes(columns) + BAND * row_bytes
     }
 }
 
@@ -105,7 +106,7 @@ impl<S: Floats> Kernels for S {
             scratch.short_band[..weights.len()].copy_from_slice(weights);
             weights = &scratch.short_band[..band_bytes];
         }
-        multiply_band(*self, matrix, weights, input, &mut scratch.panel, out);
+        multiply_band(*self, matrix, weights, input, &mut scratch.room, out);
     }
 
     fn product_of_rows(&self, matrix: &Matrix, rows: &[u32], input: Input, scratch: &mut Scratch, out: &mut [Sums]) {
@@ -117,7 +118,7 @@ impl<S: Floats> Kernels for S {
         for (place, &row) in band.chunks_exact_mut(matrix.row_bytes()).zip(rows) {
             place.copy_from_slice(matrix.row(row as usize));
         }
-        multiply_band(*self, matrix, band, input, &mut scratch.panel, out);
+        multiply_band(*self, matrix, band, input, &mut scratch.room, out);
     }
 
     fn coarse_product(&self, groups: &[CoarseGroup], token: &[Quantised], out: &mut Sums) {
@@ -153,7 +154,7 @@ impl<S: Floats> Kernels for S {
 }
 
 /// `weights` are rows in the format of `matrix`.
-fn multiply_band<S: Floats>(s: S, matrix: &Matrix, weights: &[u8], input: Input, panel: &mut [u8], out: &mut [Sums]) {
+fn multiply_band<S: Floats>(s: S, matrix: &Matrix, weights: &[u8], input: Input, room: &mut Room, out: &mut [Sums]) {
     let kind = matrix.kind();
     let columns = matrix.columns();
     if kind.is_float() {
@@ -161,7 +162,7 @@ fn multiply_band<S: Floats>(s: S, matrix: &Matrix, weights: &[u8], input: Input,
     }
     s.quantised_product(
         product::Job::new(kind, columns, weights, input.quantised[Scaling::of(kind) as usize], input.tokens),
-        panel,
+        room,
         out,
     );
 }

@@ -6,7 +6,8 @@
 use super::CoarseGroup;
 use super::coded::Scoring;
 use super::formats::{Coding, Format, Unpacked};
-use super::product::{self, DotTile, Job, Sums};
+use super::product::one_bit::Tables;
+use super::product::{self, DotTile, Job, Room, Sums};
 use super::{BLOCK, Quantised, Scaling};
 
 /// An index that picks a zero.
@@ -47,6 +48,14 @@ pub unsafe fn written<T: Copy, const N: usize>(items: [std::mem::MaybeUninit<T>;
     unsafe { *(&raw const items).cast() }
 }
 
+/// Has `values` stored before this point and loaded after it, which leaves the registers to something else.
+#[inline(always)]
+pub fn in_memory<T>(values: &mut T) -> &mut T {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", in(reg) &raw mut *values, options(nostack, preserves_flags)) };
+    values
+}
+
 pub trait Floats: Copy + Send + Sync + 'static {
     const LANES: usize;
     const REGISTERS: usize;
@@ -81,7 +90,7 @@ pub trait Floats: Copy + Send + Sync + 'static {
     fn prefetch(self, at: *const u8, offset: usize);
 
     /// One band of a quantised matrix times the activations.
-    fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]);
+    fn quantised_product(self, job: Job, room: &mut Room, out: &mut [Sums]);
 
     /// One band of the head's coarse copy times one token.
     fn coarse_band(self, groups: &[CoarseGroup], token: &[Quantised], out: &mut Sums);
@@ -122,10 +131,6 @@ pub trait Integers: Floats {
     /// The codes of 1 in those bytes where `bits` has the single bit of the same byte of `test`, and of -1 elsewhere.
     /// Unsigned ones have an offset of 1.
     fn units(self, bits: Self::I, test: u32) -> Self::I;
-    /// Bit `index` of each byte: as 1 where codes are unsigned, and else as -1.
-    fn bit(self, bytes: Self::I, index: usize) -> Self::I;
-    /// Every eighth code from the first on, then from the second, and so on.
-    fn by_bit(self, codes: &[i8; 32]) -> [i8; 32];
     /// The four two-bit fields of each word's byte `index`, a byte each.
     fn crumbs(self, words: Self::I, index: usize) -> Self::I;
     /// The entries at the low half of each word, and those at its high half. All must be in the table.
@@ -218,6 +223,9 @@ pub trait Integers: Floats {
     fn decode_one<W: Format>(self, job: Job, out: &mut Sums) {
         product::decode::<Self, W>(self, job, out);
     }
+
+    /// The same for Q1_0.
+    fn decode_bits(self, job: Job, tables: &mut [Tables], out: &mut Sums);
 
     /// The kernel for a few tokens.
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Each format's bit layout, written once for every instruction set. `quant::blocks` has the scalar form.
 
-use super::super::simd::{Integers, array, unroll};
+use super::super::simd::{Integers, array, in_memory, unroll};
 use super::looked_up::{self, Entries, HighBits, odd_scale, signs_of_bytes, signs_of_halves, signs_of_word, two_bytes};
 use super::{Blocks, Coding, Format, Unpacked, Visitor, through};
 use crate::quant::{FP4_VALUES, IQ4_VALUES, Type};
@@ -296,12 +296,4 @@ fn six_bit_scales<S: Integers>(s: S, b: impl Blocks<S>) -> [[S::F; 2]; 8] {
         all[g] = [s.bits_as_float(scale), scale_byte(s, min, minimums[g / 4], g % 4)];
     });
     all
-}
-
-/// Keeps a block's table of scales in memory, which leaves the registers to the codes.
-#[inline(always)]
-fn in_memory<T>(table: &mut T) -> &T {
-    // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {} */", in(reg) &raw mut *table, options(nostack, preserves_flags)) };
-    table
 }

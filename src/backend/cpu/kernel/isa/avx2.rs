@@ -6,9 +6,12 @@ use std::arch::x86_64::*;
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::{self, DotTile, Job, Sums};
+use super::super::product::one_bit::{self, DIGIT, Digits, Tables};
+use super::super::product::{self, DotTile, Job, Room, Sums};
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
+use super::avx2_dot::{WideTile, add_span};
+use super::avx512::Avx512;
 
 /// For `crumbs`: a byte's nibbles at the top of each half, and what makes `65 * nibble` the high part of a product.
 pub const NIBBLES: u32 = 0xf000_0f00;
@@ -20,6 +23,13 @@ pub struct Avx2(());
 pub fn detect() -> Option<&'static dyn Kernels> {
     let found = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
     found.then_some(&Avx2(()))
+}
+
+impl Avx2 {
+    /// AVX-512 includes all three.
+    pub fn within(_wider: Avx512) -> Avx2 {
+        Avx2(())
+    }
 }
 
 impl Floats for Avx2 {
@@ -81,8 +91,8 @@ impl Floats for Avx2 {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
-        product::run(self, job, panel, out);
+    fn quantised_product(self, job: Job, room: &mut Room, out: &mut [Sums]) {
+        product::run(self, job, room, out);
     }
 
     /// Splits Q6_K's corrections between the two 16-bit sums of a word, which then hold a whole span.
@@ -159,17 +169,6 @@ impl Integers for Avx2 {
         unsafe { _mm256_sign_epi8(twos, self.and(bits, self.splat_word(test))) }
     }
 
-    #[inline(always)]
-    fn bit(self, bytes: __m256i, index: usize) -> __m256i {
-        self.field(bytes, index, 1)
-    }
-
-    #[inline(always)]
-    fn by_bit(self, codes: &[i8; 32]) -> [i8; 32] {
-        // SAFETY: `self` proves that the CPU has AVX2.
-        unsafe { by_bit(codes) }
-    }
-
     /// Each half takes a nibble, and a multiplication moves its two fields a byte apart.
     #[inline(always)]
     fn crumbs(self, words: __m256i, index: usize) -> __m256i {
@@ -213,9 +212,9 @@ impl Integers for Avx2 {
     ) -> [[__m256i; R]; T] {
         let mut sums = array!(t in T => [self.splat_word(tokens[t].correction(coding, span) as u32); R]);
         // Two products of whole bytes overflow 16 bits, so their nibbles go one after the other.
-        self.add_span::<W, R, T, 0>(span, weights, tokens, &mut sums);
+        add_span::<W, R, T, 0>(self, span, weights, tokens, &mut sums);
         if const { W::CODING.bits == 8 } {
-            self.add_span::<W, R, T, 4>(span, weights, tokens, &mut sums);
+            add_span::<W, R, T, 4>(self, span, weights, tokens, &mut sums);
         }
         sums
     }
@@ -228,86 +227,39 @@ impl Integers for Avx2 {
         tokens: &[Quantised; T],
         totals: &mut [[__m256i; R]; T],
     ) {
-        self.add_span::<W, R, T, 0>(0, weights, tokens, totals);
+        add_span::<W, R, T, 0>(self, 0, weights, tokens, totals);
         if const { W::CODING.spans == 2 } {
-            self.add_span::<W, R, T, 0>(1, weights, tokens, totals);
+            add_span::<W, R, T, 0>(self, 1, weights, tokens, totals);
         }
+    }
+
+    #[rustfmt::skip]
+    fn decode_bits(self, job: Job, tables: &mut [Tables], out: &mut Sums) {
+        self.enter(#[inline(always)] || one_bit::decode(self, job, tables, out));
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
-        // Wide codes need 32-bit sums beside the 16-bit ones, which leaves registers for one vector of rows.
-        if const { W::CODING.bits > 4 } {
-            product::prefill::<Self, W, DotTile, 1, 1, { Self::TILE }>(self, job, panel, out);
+        if const { WideTile::suits(W::Tiled::CODING) } {
+            product::prefill::<Self, W, WideTile, 1, 2, { Self::TILE }>(self, job, panel, out);
         } else {
-            product::prefill::<Self, W, DotTile, 1, 2, { Self::TILE }>(self, job, panel, out);
+            product::prefill::<Self, W, DotTile, 1, 1, { Self::TILE }>(self, job, panel, out);
         }
     }
 }
 
-impl Avx2 {
-    /// Products add up in 16 bits for as long as they cannot overflow, and only then widen.
-    #[inline(always)]
-    fn add_span<W: Format, const R: usize, const T: usize, const SHIFT: usize>(
-        self,
-        span: usize,
-        weights: &[Unpacked<Self>; R],
-        tokens: &[Quantised; T],
-        sums: &mut [[__m256i; R]; T],
-    ) {
-        const fn centred(coding: Coding) -> bool {
-            coding.by_block && coding.offset != 0
-        }
-        const fn run(coding: Coding) -> usize {
-            if coding.bits > 4 && coding.bits < 8 && !centred(coding) { 128 >> coding.bits } else { 8 / coding.spans }
-        }
-        // Centred sums start from their corrections, and may wrap on the way.
-        let mut pairs = array!(t in T => [self.splat_word(tokens[t].correction(W::CODING, span) as u32); R]);
-        unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if const { step < 8 / W::CODING.spans } {
-                let codes = array!(r in R => {
-                    let codes = weights[r].codes[4 * span + step];
-                    if const { W::CODING.bits == 8 } { self.field(codes, SHIFT, 4) } else { codes }
-                });
-                for t in 0..T {
-                    let x = self.splat_word(tokens[t].word(4 * span + step));
-                    for r in 0..R {
-                        let (pairs, sums) = (&mut pairs[t][r], &mut sums[t][r]);
-                        // SAFETY: `self` proves that the CPU has AVX2.
-                        unsafe {
-                            *pairs = if const { step.is_multiple_of(run(W::CODING)) && !centred(W::CODING) } {
-                                _mm256_maddubs_epi16(codes[r], x)
-                            } else if const { T == Self::TILE } {
-                                add_products(*pairs, codes[r], x)
-                            } else {
-                                _mm256_add_epi16(*pairs, _mm256_maddubs_epi16(codes[r], x))
-                            };
-                            if const { (step + 1).is_multiple_of(run(W::CODING)) } {
-                                let unit = self.bits_as_float(_mm256_set1_epi16(1 << SHIFT));
-                                let scales = if W::CODING.by_block { weights[r].scales[span] } else { unit };
-                                *sums = self.multiply_add(*pairs, scales, *sums);
-                            }
-                        }
-                    }
-                }
-            }
-        });
+impl Digits for Avx2 {
+    intrinsics! {
+        fn zip_bytes(a: __m256i, b: __m256i) -> [__m256i; 2] = [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)];
+        fn join_digits(low: __m256i, high: __m256i) -> [__m256i; 4] = {
+            let pairs = [_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)];
+            let [a, b] = array!(half in 2 => _mm256_maddubs_epi16(_mm256_set1_epi16(1 | 256 << DIGIT), pairs[half]));
+            let signs = [_mm256_srai_epi16(a, 15), _mm256_srai_epi16(b, 15)];
+            [
+                _mm256_unpacklo_epi16(a, signs[0]), _mm256_unpackhi_epi16(a, signs[0]),
+                _mm256_unpacklo_epi16(b, signs[1]), _mm256_unpackhi_epi16(b, signs[1]),
+            ]
+        };
     }
-}
-
-/// In assembly, because the compiler otherwise regroups the additions until the registers run out.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn add_products(mut pairs: __m256i, codes: __m256i, x: __m256i) -> __m256i {
-    // SAFETY: touches only these registers.
-    unsafe {
-        asm!(
-            "vpmaddubsw {products}, {codes}, {x}",
-            "vpaddw {pairs}, {pairs}, {products}",
-            pairs = inout(ymm_reg) pairs, codes = in(ymm_reg) codes, x = in(ymm_reg) x, products = out(ymm_reg) _,
-            options(nomem, nostack, preserves_flags),
-        );
-    }
-    pairs
 }
 
 /// Sets word `WORD` to `table[index]`, which must be readable. The first word starts a new vector.
@@ -326,18 +278,6 @@ unsafe fn insert<const WORD: usize>(mut words: __m128i, table: *const u32, index
         );
     }
     words
-}
-
-/// As [`Integers::by_bit`], for a CPU that must have AVX2.
-#[inline(always)]
-pub unsafe fn by_bit(codes: &[i8; 32]) -> [i8; 32] {
-    // SAFETY: the caller's promise, and both types are 32 plain bytes.
-    unsafe {
-        let fours = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
-        let fours = _mm256_permutevar8x32_epi32(_mm256_loadu_si256(codes.as_ptr().cast()), fours);
-        let turn = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-        std::mem::transmute::<__m256i, [i8; 32]>(_mm256_shuffle_epi8(fours, turn))
-    }
 }
 
 /// Two bytes from each of eight rows, which must be readable.

@@ -6,10 +6,11 @@ use std::arch::x86_64::*;
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::{self, DotTile, Job, Sums};
+use super::super::product::one_bit::Tables;
+use super::super::product::{self, DotTile, Job, Room, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised};
-use super::avx2::{APART, NIBBLES, by_bit, gather_halves};
+use super::avx2::{APART, Avx2, NIBBLES, gather_halves};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -72,8 +73,8 @@ impl Floats for Avx512 {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
-        product::run(self, job, panel, out);
+    fn quantised_product(self, job: Job, room: &mut Room, out: &mut [Sums]) {
+        product::run(self, job, room, out);
     }
 }
 
@@ -130,17 +131,6 @@ impl Integers for Avx512 {
         unsafe { _mm512_maskz_mov_epi8(_mm512_test_epi8_mask(bits, self.splat_word(test)), self.splat_byte(2)) }
     }
 
-    #[inline(always)]
-    fn bit(self, bytes: __m512i, index: usize) -> __m512i {
-        self.field(bytes, index, 1)
-    }
-
-    #[inline(always)]
-    fn by_bit(self, codes: &[i8; 32]) -> [i8; 32] {
-        // SAFETY: `self` proves that the CPU has AVX-512, and so AVX2.
-        unsafe { by_bit(codes) }
-    }
-
     /// As AVX2's.
     #[inline(always)]
     fn crumbs(self, words: __m512i, index: usize) -> __m512i {
@@ -183,6 +173,11 @@ impl Integers for Avx512 {
             }
         }
         sums
+    }
+
+    /// That kernel takes a row for each byte, and a band has no more rows than AVX2's vectors have bytes.
+    fn decode_bits(self, job: Job, tables: &mut [Tables], out: &mut Sums) {
+        Avx2::within(self).decode_bits(job, tables, out);
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {

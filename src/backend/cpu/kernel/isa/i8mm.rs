@@ -6,7 +6,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::super::formats::{Blocks, Coding, Format, InPlace, Unpacked};
-use super::super::product::{Block, Multiplier, Panel, Sums, Tile, add_span};
+use super::super::product::{Block, Multiplier, NextTile, Panel, Sums, Tile, add_span};
 use super::super::quantise::BLOCK_GROUPS;
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{Quantised, Scaling};
@@ -299,7 +299,7 @@ impl<const LEVEL: u8, const P: usize> Tile<Neon<LEVEL>, P, 1, 4> for MatrixTile 
         s: Neon<LEVEL>,
         coding: Coding,
         panel: &Panel<Neon<LEVEL>, P, 1>,
-        tokens: &[[Quantised; 4]],
+        (tokens, _): (&[[Quantised; 4]], NextTile),
         row: usize,
         out: &mut [Sums; 4],
     ) {
@@ -358,7 +358,7 @@ impl<const LEVEL: u8, const P: usize> Tile<Neon<LEVEL>, P, 1, 4> for MatrixTile 
     fn totals<W: Format>(
         s: Neon<LEVEL>,
         block: &Block<Neon<LEVEL>, P, 1>,
-        tokens: &[[Quantised; 4]; BLOCK_GROUPS],
+        (tokens, _): (&[[Quantised; 4]; BLOCK_GROUPS], NextTile),
     ) -> [[[int32x4_t; 1]; 4]; P] {
         const { assert!(P == 2) };
         // Indexed by pair of rows and pair of tokens.

@@ -6,7 +6,8 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::{self, DotTile, Job, Sums};
+use super::super::product::one_bit::{self, DIGIT, Digits, Tables};
+use super::super::product::{self, DotTile, Job, Room, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
 use super::sme::{self, Sme};
@@ -111,11 +112,11 @@ impl<const LEVEL: u8> Floats for Neon<LEVEL> {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
+    fn quantised_product(self, job: Job, room: &mut Room, out: &mut [Sums]) {
         // SAFETY: only `detect_sme` makes a token that uses the unit.
-        let is_done = LEVEL == I8MM && unsafe { sme::multiply(Neon(self.0), self.0, job, panel, out) };
+        let is_done = LEVEL == I8MM && unsafe { sme::multiply(Neon(self.0), self.0, job, room, out) };
         if !is_done {
-            product::run(self, job, panel, out);
+            product::run(self, job, room, out);
         }
     }
 
@@ -224,29 +225,6 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
     }
 
     #[inline(always)]
-    fn bit(self, bytes: int32x4_t, index: usize) -> int32x4_t {
-        let set;
-        // SAFETY: a baseline instruction that touches only these registers.
-        unsafe {
-            asm!(
-                "cmtst {:v}.16b, {:v}.16b, {:v}.16b",
-                lateout(vreg) set, in(vreg) bytes, in(vreg) held(0x0101_0101 << index), options(pure, nomem, nostack),
-            );
-        }
-        set
-    }
-
-    #[inline(always)]
-    fn by_bit(self, codes: &[i8; 32]) -> [i8; 32] {
-        // SAFETY: NEON is part of the baseline, and both types are 32 plain bytes.
-        unsafe {
-            let (a, b) = (vld1q_s8(codes.as_ptr()), vld1q_s8(codes.as_ptr().add(16)));
-            let (c, d) = (vzip1q_s8(a, b), vzip2q_s8(a, b));
-            std::mem::transmute::<[int8x16_t; 2], [i8; 32]>([vzip1q_s8(c, d), vzip2q_s8(c, d)])
-        }
-    }
-
-    #[inline(always)]
     fn crumbs(self, words: int32x4_t, index: usize) -> int32x4_t {
         let shifts = held(i32::from_le_bytes([0, -2i8 as u8, -4i8 as u8, -6i8 as u8]));
         let bytes = as_bytes(self.place_byte(words, index, [true; 4]));
@@ -295,6 +273,11 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
         }))
     }
 
+    #[rustfmt::skip]
+    fn decode_bits(self, job: Job, tables: &mut [Tables], out: &mut Sums) {
+        self.enter(#[inline(always)] || one_bit::decode(self, job, tables, out));
+    }
+
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
         if const { LEVEL == I8MM } {
             product::prefill::<Self, W, i8mm::MatrixTile, 2, 1, 4>(self, job, panel, out);
@@ -319,6 +302,19 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
         } else {
             product::few::<Self, W, DotTile>(self, job, out);
         }
+    }
+}
+
+impl<const LEVEL: u8> Digits for Neon<LEVEL> {
+    intrinsics! {
+        fn zip_bytes(a: int32x4_t, b: int32x4_t) -> [int32x4_t; 2] =
+            [as_words(vzip1q_u8(as_bytes(a), as_bytes(b))), as_words(vzip2q_u8(as_bytes(a), as_bytes(b)))];
+        fn join_digits(low: int32x4_t, high: int32x4_t) -> [int32x4_t; 4] = {
+            let (low, high) = (vreinterpretq_s8_s32(low), vreinterpretq_s8_s32(high));
+            let a = vaddw_s8(vshll_n_s8(vget_low_s8(high), DIGIT), vget_low_s8(low));
+            let b = vaddw_high_s8(vshll_high_n_s8(high, DIGIT), low);
+            [vmovl_s16(vget_low_s16(a)), vmovl_high_s16(a), vmovl_s16(vget_low_s16(b)), vmovl_high_s16(b)]
+        };
     }
 }
 

@@ -5,16 +5,13 @@ use super::super::simd::{Integers, unroll};
 use super::super::{BAND, Quantised};
 use super::ahead::Streams;
 use super::{Job, Sums, add_span};
-use crate::quant::{GROUP, Type};
+use crate::quant::GROUP;
 
 /// Memory is the limit: blocks are unpacked in registers, straight from the file.
 #[inline(always)]
 pub fn decode<S: Integers, W: Format>(s: S, job: Job, out: &mut Sums) {
     if const { W::CODING.by_block } {
         return super::by_block::decode::<S, W>(s, job, out);
-    }
-    if const { matches!(W::KIND, Type::Q1_0) } {
-        return super::one_bit::decode(s, job, out);
     }
     let (coding, per_block) = (W::coding::<S>(), W::KIND.block_len() / GROUP);
     let activations = &job.activations[..job.groups];

@@ -9,21 +9,24 @@ mod by_block;
 mod decode;
 mod few;
 mod multiplier;
-mod one_bit;
+pub mod one_bit;
 mod prefill;
 
 pub use ahead::Ahead;
 pub use decode::decode;
 pub use few::few;
 pub use multiplier::{DotTile, Multiplier};
-#[cfg(target_arch = "aarch64")]
-pub use prefill::{Block, Panel, Tile};
-pub use prefill::{PANEL_BYTES, prefill};
+pub use prefill::{Block, NextTile, Panel, Tile, prefill};
 
+use anyhow::Result;
+
+use super::super::buffer::Buffer;
 use super::formats::{self, Coding, Format, InPlace, Unpacked, Visitor};
 use super::simd::{Integers, unroll};
 use super::{BAND, MAX_TILE, Quantised};
 use crate::quant::{GROUP, Type};
+use one_bit::Tables;
+use prefill::PANEL_BYTES;
 
 /// One token's outputs for a band.
 pub type Sums = [f32; BAND];
@@ -67,21 +70,39 @@ impl<'a> Job<'a> {
     }
 }
 
+/// What a thread's kernels keep outside the registers.
+pub struct Room {
+    pub(super) panel: Buffer<u8>,
+    tables: Buffer<Tables>,
+}
+
+impl Room {
+    /// For rows of at most `columns`.
+    pub fn new(columns: usize) -> Result<Room> {
+        Ok(Room { panel: Buffer::new(PANEL_BYTES)?, tables: Buffer::new(columns / GROUP)? })
+    }
+
+    pub fn bytes(columns: usize) -> usize {
+        PANEL_BYTES + columns / GROUP * size_of::<Tables>()
+    }
+}
+
 /// Picks the kernel for the job's format and number of tokens.
-pub fn run<S: Integers>(s: S, job: Job, panel: &mut [u8], out: &mut [Sums]) {
-    struct Run<'a, S>(S, Job<'a>, &'a mut [u8], &'a mut [Sums]);
+pub fn run<S: Integers>(s: S, job: Job, room: &mut Room, out: &mut [Sums]) {
+    struct Run<'a, S>(S, Job<'a>, &'a mut Room, &'a mut [Sums]);
     impl<S: Integers> Visitor for Run<'_, S> {
         #[rustfmt::skip]
         fn visit<W: Format>(self) {
-            let Run(s, job, panel, out) = self;
+            let Run(s, job, room, out) = self;
             match job.tokens {
+                1 if const { matches!(W::KIND, Type::Q1_0) } => s.decode_bits(job, &mut room.tables, &mut out[0]),
                 1 => s.enter(#[inline(always)] || s.decode_one::<W>(job, &mut out[0])),
                 2..=MAX_TILE => s.enter(#[inline(always)] || s.few::<W>(job, out)),
-                _ => s.prefill::<W>(job, panel, out),
+                _ => s.prefill::<W>(job, &mut room.panel, out),
             }
         }
     }
-    formats::visit(job.kind, Run(s, job, panel, out));
+    formats::visit(job.kind, Run(s, job, room, out));
 }
 
 /// Adds one span, whose integer sums are `dot`, to `sum`.

@@ -17,6 +17,24 @@ pub const PANEL_BYTES: usize = BAND / LEAST_STRIP * PANEL_WEIGHTS * 3 / 2;
 /// Read anew for each strip, a batch's activations would take all of a phone's memory bandwidth.
 const TILES: usize = 8;
 
+/// The bytes from one tile of activations to the next.
+///
+/// A batch's outgrow the second-level cache, and an x86 core does not follow a stream past the end of a page.
+#[derive(Clone, Copy)]
+pub struct NextTile(usize);
+
+impl NextTile {
+    /// Fetches the same group as `tokens`.
+    #[inline(always)]
+    pub fn fetch<S: Integers, const T: usize>(self, s: S, tokens: &[Quantised; T]) {
+        if cfg!(target_arch = "x86_64") {
+            for line in 0..size_of_val(tokens).div_ceil(64) {
+                s.prefetch(tokens.as_ptr().cast(), self.0 + 64 * line);
+            }
+        }
+    }
+}
+
 /// The innermost step of prefill: a strip of `P * R` vectors of rows times `T` tokens.
 pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize>: Multiplier<S> {
     /// Adds the panel's products to `out[token][row..]`. Integer sums are held for `R` vectors at a time.
@@ -25,7 +43,7 @@ pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize>: Mul
         s: S,
         coding: Coding,
         panel: &Panel<S, P, R>,
-        tokens: &[[Quantised; T]],
+        (tokens, next): (&[[Quantised; T]], NextTile),
         row: usize,
         out: &mut [Sums; T],
     ) {
@@ -33,6 +51,7 @@ pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize>: Mul
         // SAFETY: the strip lies in the band, as just asserted.
         let mut sums = unsafe { load_strip::<S, P, R, T>(s, out, row) };
         for (weights, tokens) in panel.iter().zip(tokens) {
+            next.fetch(s, tokens);
             unroll!(p in [0, 1, 2, 3] {
                 if const { p < P } {
                     add_group::<S, W, _, _>(s, coding, &weights[p], tokens, &mut sums[p]);
@@ -52,9 +71,14 @@ pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize>: Mul
 
     /// The exact sums of such a block, as `[p][token][r]`.
     #[inline(always)]
-    fn totals<W: Format>(s: S, block: &Block<S, P, R>, tokens: &[[Quantised; T]; BLOCK_GROUPS]) -> [[[S::I; R]; T]; P] {
+    fn totals<W: Format>(
+        s: S,
+        block: &Block<S, P, R>,
+        (tokens, next): (&[[Quantised; T]; BLOCK_GROUPS], NextTile),
+    ) -> [[[S::I; R]; T]; P] {
         let mut totals = [[[s.splat_word(0); R]; T]; P];
         for (weights, tokens) in block.iter().zip(tokens) {
+            next.fetch(s, tokens);
             unroll!(p in [0, 1, 2, 3] {
                 if const { p < P } {
                     s.add_scaled::<W, R, T>(W::coding_for_many::<S>(), &weights[p], tokens, &mut totals[p]);
@@ -69,13 +93,13 @@ pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize>: Mul
     fn multiply_blocks<W: Format>(
         s: S,
         (panel, scales): (&Panel<S, P, R>, &[Sums]),
-        tokens: &[[Quantised; T]],
+        (tokens, next): (&[[Quantised; T]], NextTile),
         row: usize,
         out: &mut [Sums; T],
     ) {
         assert!(row + P * R * S::LANES <= BAND);
         for ((block, tokens), scales) in panel.as_chunks().0.iter().zip(tokens.as_chunks().0).zip(scales) {
-            let totals = Self::totals::<W>(s, block, tokens);
+            let totals = Self::totals::<W>(s, block, (tokens, next));
             // SAFETY: the strip lies in the band, as just asserted.
             let mut sums = unsafe { load_strip::<S, P, R, T>(s, out, row) };
             if const { W::CODING.minimums } {
@@ -196,10 +220,11 @@ fn multiply_tiles<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, c
         #[inline(always)]
         || {
             for (out, tokens) in out.iter_mut().zip(tiles.chunks_exact(groups)) {
+                let tokens = (&tokens[first..], NextTile(size_of_val(tokens)));
                 if const { W::CODING.by_block } {
-                    K::multiply_blocks::<W>(s, (panel, block_scales), &tokens[first..], row, out);
+                    K::multiply_blocks::<W>(s, (panel, block_scales), tokens, row, out);
                 } else {
-                    K::multiply::<W>(s, W::coding_for_many::<S>(), panel, &tokens[first..], row, out);
+                    K::multiply::<W>(s, W::coding_for_many::<S>(), panel, tokens, row, out);
                 }
             }
         },
