@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Engine, Inputs, Phase, Piece, Want};
 use crate::backend::cpu;
-use crate::model::Expert;
 use crate::{ErrorKind, Setting};
 
 /// An engine that is warm, and holds `depth` tokens in every slot before each measurement.
@@ -31,11 +30,8 @@ impl Bench {
         let prefix = random(depth);
         let inputs = (0..engine.slots()).map(|_| [&prefix[..], &random(bounds.context - depth)].concat().into());
         let inputs = inputs.collect();
-        // A short warm-up would choose only some of the experts, and leave the others to be read within the timing.
-        if !engine.layout.pages_experts {
-            let experts = engine.layout.cpu_experts(&engine.model).flat_map(|layer| &layer.each);
-            experts.flat_map(Expert::linears).for_each(|linear| linear.weight.data().touch());
-        }
+        // A short warm-up would choose only some, and leave the others to be read within the timing.
+        engine.layout.read_experts(&engine.model);
         let prunes = engine.stages()?.of(Phase::Decode).0.iter_mut().any(|(_, stage)| stage.await_coarse_head());
         let whole = engine.model.head.as_ref().map(|head| head.output.weight.data().len());
         let pruned = whole

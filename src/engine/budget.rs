@@ -11,7 +11,7 @@ use super::companion::Desk;
 use super::pass::Tables;
 use super::{DecodeOn, Engine, Layout, Weights};
 use crate::backend::{StateShape, cpu, opencl};
-use crate::model::{Companion, Experts, Layer, Model};
+use crate::model::{Companion, Expert, Experts, Layer, Model};
 use crate::{ErrorKind, Setting};
 
 /// The default context is not lowered past this.
@@ -113,8 +113,14 @@ impl Layout {
         [bytes + companion, self.cpu_experts(model).map(Experts::bytes).sum()].map(|bytes| bytes as u64)
     }
 
+    /// Brings the CPU's experts into memory, if they fit there.
+    pub(super) fn read_experts(&self, model: &Model) {
+        let experts = self.cpu_experts(model).filter(|_| !self.pages_experts).flat_map(|layer| &layer.each);
+        experts.flat_map(Expert::linears).for_each(|linear| linear.weight.data().touch());
+    }
+
     /// The routed experts that the CPU multiplies.
-    pub(super) fn cpu_experts<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Experts> + use<'a> {
+    fn cpu_experts<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Experts> + use<'a> {
         let gpu = self.gpu.as_ref().filter(|gpu| gpu.decode_on == DecodeOn::Gpu);
         let layers = gpu.map_or(model.layers.len(), |gpu| gpu.cut.max(self.cpu_expert_layers));
         // A companion's stay on the CPU where all the others do.
@@ -244,6 +250,28 @@ mod tests {
         assert_eq!([roomy.pages_experts, short.pages_experts], [false, true]);
         assert!(roomy.notes.is_empty() && short.notes[0].ends_with("experts are read as they are chosen"));
         assert_eq!((short.context, short.room), (roomy.context, short.one_sequence(&weights.model)));
+    }
+
+    #[test]
+    fn the_cpu_keeps_the_experts_that_opencl_does_not_take() {
+        let mut weights = weights("../draft/qwen35moe");
+        weights.add_companion(&Settings::default()).unwrap();
+        let model = &weights.model;
+        let layers = model.layers.len();
+        let device = opencl::Device::open(&opencl::Options::default()).unwrap();
+        // The MTP block has experts too.
+        for (on_gpu, cpu_expert_layers, decode_on, kept) in [
+            (layers + 1, 0, DecodeOn::Gpu, 0),
+            (layers, 0, DecodeOn::Gpu, 1),
+            (layers + 1, 1, DecodeOn::Gpu, 1),
+            (layers + 1, layers, DecodeOn::Gpu, layers + 1),
+            (layers + 1, 0, DecodeOn::Cpu, layers + 1),
+        ] {
+            let mut layout = Layout::on_cpu(model, &Settings { cpu_expert_layers, ..Settings::default() }).unwrap();
+            assert_eq!(layout.cpu_experts(model).count(), layers + 1);
+            layout.offload(model, device.clone(), on_gpu, decode_on);
+            assert_eq!(layout.cpu_experts(model).count(), kept, "-ngl {on_gpu} -ncmoe {cpu_expert_layers}");
+        }
     }
 
     #[test]

@@ -47,7 +47,7 @@ impl Bytes {
 
     /// Reads every page, so that later reads wait for none.
     pub fn touch(&self) {
-        std::hint::black_box(self.iter().step_by(4096).fold(0, |all, byte| all ^ byte));
+        std::hint::black_box(self.iter().step_by(4096).chain(self.last()).fold(0, |all, byte| all ^ byte));
     }
 
     /// Lets the system take back mapped pages. The bytes stay valid: a later read fetches them again.
