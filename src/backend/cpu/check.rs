@@ -347,7 +347,9 @@ mod tests {
     #[test]
     fn a_long_batch_of_long_rows_has_the_scalar_bits() {
         let mut rng = Rng::with_seed(0);
-        for (kind, columns) in [(Type::Q4_K, 2304), (Type::Q6_K, 768), (Type::Q2_K, 768), (Type::Q4_0, 544)] {
+        for (kind, columns) in
+            [(Type::Q4_K, 2304), (Type::Q5_K, 1280), (Type::Q6_K, 768), (Type::Q2_K, 768), (Type::Q4_0, 544)]
+        {
             assert_scalar_bits(kind, columns, 53, &mut rng);
         }
     }

@@ -29,7 +29,7 @@ use anyhow::Result;
 use super::buffer::Buffer;
 use crate::backend::CacheType;
 use crate::model::{Matrix, Norm};
-use product::Room;
+use product::Memory;
 use simd::Floats;
 
 /// Rows of a matrix in one unit of work: the outputs that make one group of the next product's input.
@@ -49,7 +49,7 @@ pub struct Input<'a> {
 
 /// One thread's room for a product.
 pub struct Scratch {
-    room: Room,
+    memory: Memory,
     /// The last rows of a matrix, padded to a whole band.
     short_band: Buffer<u8>,
 }
@@ -57,11 +57,11 @@ pub struct Scratch {
 impl Scratch {
     /// For matrices whose rows have at most `columns` weights, in at most `row_bytes`.
     pub fn new(columns: usize, row_bytes: usize) -> Result<Scratch> {
-        Ok(Scratch { room: Room::new(columns)?, short_band: Buffer::new(BAND * row_bytes)? })
+        Ok(Scratch { memory: Memory::new(columns)?, short_band: Buffer::new(BAND * row_bytes)? })
     }
 
     pub fn bytes(columns: usize, row_bytes: usize) -> usize {
-        Room::bytes(columns) + BAND * row_bytes
+        Memory::bytes(columns) + BAND * row_bytes
     }
 }
 
@@ -106,7 +106,7 @@ impl<S: Floats> Kernels for S {
             scratch.short_band[..weights.len()].copy_from_slice(weights);
             weights = &scratch.short_band[..band_bytes];
         }
-        multiply_band(*self, matrix, weights, input, &mut scratch.room, out);
+        multiply_band(*self, matrix, weights, input, &mut scratch.memory, out);
     }
 
     fn product_of_rows(&self, matrix: &Matrix, rows: &[u32], input: Input, scratch: &mut Scratch, out: &mut [Sums]) {
@@ -118,7 +118,7 @@ impl<S: Floats> Kernels for S {
         for (place, &row) in band.chunks_exact_mut(matrix.row_bytes()).zip(rows) {
             place.copy_from_slice(matrix.row(row as usize));
         }
-        multiply_band(*self, matrix, band, input, &mut scratch.room, out);
+        multiply_band(*self, matrix, band, input, &mut scratch.memory, out);
     }
 
     fn coarse_product(&self, groups: &[CoarseGroup], token: &[Quantised], out: &mut Sums) {
@@ -154,7 +154,14 @@ impl<S: Floats> Kernels for S {
 }
 
 /// `weights` are rows in the format of `matrix`.
-fn multiply_band<S: Floats>(s: S, matrix: &Matrix, weights: &[u8], input: Input, room: &mut Room, out: &mut [Sums]) {
+fn multiply_band<S: Floats>(
+    s: S,
+    matrix: &Matrix,
+    weights: &[u8],
+    input: Input,
+    memory: &mut Memory,
+    out: &mut [Sums],
+) {
     let kind = matrix.kind();
     let columns = matrix.columns();
     if kind.is_float() {
@@ -162,7 +169,7 @@ fn multiply_band<S: Floats>(s: S, matrix: &Matrix, weights: &[u8], input: Input,
     }
     s.quantised_product(
         product::Job::new(kind, columns, weights, input.quantised[Scaling::of(kind) as usize], input.tokens),
-        room,
+        memory,
         out,
     );
 }

@@ -7,7 +7,7 @@ use super::CoarseGroup;
 use super::coded::Scoring;
 use super::formats::{Coding, Format, Unpacked};
 use super::product::one_bit::Tables;
-use super::product::{self, DotTile, Job, Room, Sums};
+use super::product::{self, DotTile, Job, Memory, Sums};
 use super::{BLOCK, Quantised, Scaling};
 
 /// An index that picks a zero.
@@ -90,7 +90,7 @@ pub trait Floats: Copy + Send + Sync + 'static {
     fn prefetch(self, at: *const u8, offset: usize);
 
     /// One band of a quantised matrix times the activations.
-    fn quantised_product(self, job: Job, room: &mut Room, out: &mut [Sums]);
+    fn quantised_product(self, job: Job, memory: &mut Memory, out: &mut [Sums]);
 
     /// One band of the head's coarse copy times one token.
     fn coarse_band(self, groups: &[CoarseGroup], token: &[Quantised], out: &mut Sums);

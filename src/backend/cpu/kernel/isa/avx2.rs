@@ -7,10 +7,10 @@ use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
 use super::super::product::one_bit::{self, DIGIT, Digits, Tables};
-use super::super::product::{self, DotTile, Job, Room, Sums};
+use super::super::product::{self, DotTile, Job, Memory, Sums};
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
-use super::avx2_dot::{WideTile, add_span};
+use super::avx2_dot::{WideTile, add_products_of_span};
 use super::avx512::Avx512;
 
 /// For `crumbs`: a byte's nibbles at the top of each half, and what makes `65 * nibble` the high part of a product.
@@ -26,7 +26,7 @@ pub fn detect() -> Option<&'static dyn Kernels> {
 }
 
 impl Avx2 {
-    /// AVX-512 includes all three.
+    /// AVX-512 implies AVX2, FMA and F16C.
     pub fn within(_wider: Avx512) -> Avx2 {
         Avx2(())
     }
@@ -91,8 +91,8 @@ impl Floats for Avx2 {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, room: &mut Room, out: &mut [Sums]) {
-        product::run(self, job, room, out);
+    fn quantised_product(self, job: Job, memory: &mut Memory, out: &mut [Sums]) {
+        product::run(self, job, memory, out);
     }
 
     /// Splits Q6_K's corrections between the two 16-bit sums of a word, which then hold a whole span.
@@ -212,9 +212,9 @@ impl Integers for Avx2 {
     ) -> [[__m256i; R]; T] {
         let mut sums = array!(t in T => [self.splat_word(tokens[t].correction(coding, span) as u32); R]);
         // Two products of whole bytes overflow 16 bits, so their nibbles go one after the other.
-        add_span::<W, R, T, 0>(self, span, weights, tokens, &mut sums);
+        add_products_of_span::<W, R, T, 0>(self, span, weights, tokens, &mut sums);
         if const { W::CODING.bits == 8 } {
-            add_span::<W, R, T, 4>(self, span, weights, tokens, &mut sums);
+            add_products_of_span::<W, R, T, 4>(self, span, weights, tokens, &mut sums);
         }
         sums
     }
@@ -227,9 +227,9 @@ impl Integers for Avx2 {
         tokens: &[Quantised; T],
         totals: &mut [[__m256i; R]; T],
     ) {
-        add_span::<W, R, T, 0>(self, 0, weights, tokens, totals);
+        add_products_of_span::<W, R, T, 0>(self, 0, weights, tokens, totals);
         if const { W::CODING.spans == 2 } {
-            add_span::<W, R, T, 0>(self, 1, weights, tokens, totals);
+            add_products_of_span::<W, R, T, 0>(self, 1, weights, tokens, totals);
         }
     }
 

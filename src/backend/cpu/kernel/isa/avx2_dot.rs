@@ -62,7 +62,7 @@ fn each_run<W: Format, const R: usize, const T: usize, const SHIFT: usize>(
 
 /// Adds a span's products to `sums`, times their integer scales in a coding by block.
 #[inline(always)]
-pub fn add_span<W: Format, const R: usize, const T: usize, const SHIFT: usize>(
+pub fn add_products_of_span<W: Format, const R: usize, const T: usize, const SHIFT: usize>(
     s: Avx2,
     span: usize,
     weights: &[Unpacked<Avx2>; R],

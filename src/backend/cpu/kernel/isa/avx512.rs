@@ -7,7 +7,7 @@ use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
 use super::super::product::one_bit::Tables;
-use super::super::product::{self, DotTile, Job, Room, Sums};
+use super::super::product::{self, DotTile, Job, Memory, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised};
 use super::avx2::{APART, Avx2, NIBBLES, gather_halves};
@@ -73,8 +73,8 @@ impl Floats for Avx512 {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, room: &mut Room, out: &mut [Sums]) {
-        product::run(self, job, room, out);
+    fn quantised_product(self, job: Job, memory: &mut Memory, out: &mut [Sums]) {
+        product::run(self, job, memory, out);
     }
 }
 

@@ -7,7 +7,7 @@ use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
 use super::super::product::one_bit::{self, DIGIT, Digits, Tables};
-use super::super::product::{self, DotTile, Job, Room, Sums};
+use super::super::product::{self, DotTile, Job, Memory, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
 use super::sme::{self, Sme};
@@ -112,11 +112,11 @@ impl<const LEVEL: u8> Floats for Neon<LEVEL> {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, room: &mut Room, out: &mut [Sums]) {
+    fn quantised_product(self, job: Job, memory: &mut Memory, out: &mut [Sums]) {
         // SAFETY: only `detect_sme` makes a token that uses the unit.
-        let is_done = LEVEL == I8MM && unsafe { sme::multiply(Neon(self.0), self.0, job, room, out) };
+        let is_done = LEVEL == I8MM && unsafe { sme::multiply(Neon(self.0), self.0, job, memory, out) };
         if !is_done {
-            product::run(self, job, room, out);
+            product::run(self, job, memory, out);
         }
     }
 

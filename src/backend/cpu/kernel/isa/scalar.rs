@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{self, Coding, Format, Visitor};
-use super::super::product::{Job, Room, Sums};
+use super::super::product::{Job, Memory, Sums};
 use super::super::quantise::BLOCK_GROUPS;
 use super::super::simd::Floats;
 use super::super::{BLOCK, Kernels};
@@ -52,7 +52,7 @@ impl Floats for Scalar {
         scoring.scalar(scores);
     }
 
-    fn quantised_product(self, job: Job, _room: &mut Room, out: &mut [Sums]) {
+    fn quantised_product(self, job: Job, _memory: &mut Memory, out: &mut [Sums]) {
         formats::visit(job.kind, Product(job, out));
     }
 }

@@ -71,15 +71,15 @@ impl<'a> Job<'a> {
 }
 
 /// What a thread's kernels keep outside the registers.
-pub struct Room {
+pub struct Memory {
     pub(super) panel: Buffer<u8>,
     tables: Buffer<Tables>,
 }
 
-impl Room {
+impl Memory {
     /// For rows of at most `columns`.
-    pub fn new(columns: usize) -> Result<Room> {
-        Ok(Room { panel: Buffer::new(PANEL_BYTES)?, tables: Buffer::new(columns / GROUP)? })
+    pub fn new(columns: usize) -> Result<Memory> {
+        Ok(Memory { panel: Buffer::new(PANEL_BYTES)?, tables: Buffer::new(columns / GROUP)? })
     }
 
     pub fn bytes(columns: usize) -> usize {
@@ -88,21 +88,21 @@ impl Room {
 }
 
 /// Picks the kernel for the job's format and number of tokens.
-pub fn run<S: Integers>(s: S, job: Job, room: &mut Room, out: &mut [Sums]) {
-    struct Run<'a, S>(S, Job<'a>, &'a mut Room, &'a mut [Sums]);
+pub fn run<S: Integers>(s: S, job: Job, memory: &mut Memory, out: &mut [Sums]) {
+    struct Run<'a, S>(S, Job<'a>, &'a mut Memory, &'a mut [Sums]);
     impl<S: Integers> Visitor for Run<'_, S> {
         #[rustfmt::skip]
         fn visit<W: Format>(self) {
-            let Run(s, job, room, out) = self;
+            let Run(s, job, memory, out) = self;
             match job.tokens {
-                1 if const { matches!(W::KIND, Type::Q1_0) } => s.decode_bits(job, &mut room.tables, &mut out[0]),
+                1 if const { matches!(W::KIND, Type::Q1_0) } => s.decode_bits(job, &mut memory.tables, &mut out[0]),
                 1 => s.enter(#[inline(always)] || s.decode_one::<W>(job, &mut out[0])),
                 2..=MAX_TILE => s.enter(#[inline(always)] || s.few::<W>(job, out)),
-                _ => s.prefill::<W>(job, &mut room.panel, out),
+                _ => s.prefill::<W>(job, &mut memory.panel, out),
             }
         }
     }
-    formats::visit(job.kind, Run(s, job, room, out));
+    formats::visit(job.kind, Run(s, job, memory, out));
 }
 
 /// Adds one span, whose integer sums are `dot`, to `sum`.

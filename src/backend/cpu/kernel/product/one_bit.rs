@@ -9,7 +9,7 @@ use super::super::{BAND, Quantised};
 use super::{Ahead, Job, Sums, add_exact};
 use crate::quant::GROUP;
 
-/// A digit's bits. Eight digits add up within a byte.
+/// A digit's bits. Eight digits add up within a byte, since codes lie within ±127.
 pub const DIGIT: i32 = 5;
 
 /// What the kernel needs beyond [`Integers`]. Both work within each 16 bytes.

@@ -19,7 +19,7 @@ const TILES: usize = 8;
 
 /// The bytes from one tile of activations to the next.
 ///
-/// A batch's outgrow the second-level cache, and an x86 core does not follow a stream past the end of a page.
+/// A batch's activations outgrow the second-level cache, and an x86 core follows no stream past the end of a page.
 #[derive(Clone, Copy)]
 pub struct NextTile(usize);
 

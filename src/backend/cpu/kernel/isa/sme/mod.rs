@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::super::MAX_TILE;
-use super::super::product::{self, Job, Room, Sums};
+use super::super::product::{self, Job, Memory, Sums};
 use super::neon::{I8MM, Neon};
 use crate::quant::Type;
 
@@ -37,7 +37,7 @@ pub fn works() -> bool {
 ///
 /// # Safety
 /// The CPU must have SME, unless `when` is never.
-pub unsafe fn multiply(s: Neon<I8MM>, when: Sme, job: Job, room: &mut Room, out: &mut [Sums]) -> bool {
+pub unsafe fn multiply(s: Neon<I8MM>, when: Sme, job: Job, memory: &mut Memory, out: &mut [Sums]) -> bool {
     // SAFETY: the caller's promise.
     if when == Sme::Never || job.tokens <= MAX_TILE || unsafe { !tile::is_free() } {
         return false;
@@ -50,14 +50,14 @@ pub unsafe fn multiply(s: Neon<I8MM>, when: Sme, job: Job, room: &mut Room, out:
     let Ok(_unit) = UNIT.try_lock() else { return false };
     if when == Sme::WhereFaster {
         verdict.get_or_init(|| {
-            let neon = best_time(|| product::run(s, job, room, out));
+            let neon = best_time(|| product::run(s, job, memory, out));
             // SAFETY: the caller's promise.
-            let unit = best_time(|| unsafe { panel::multiply(s, job, &mut room.panel, out) });
+            let unit = best_time(|| unsafe { panel::multiply(s, job, &mut memory.panel, out) });
             unit < neon.mul_f32(0.9)
         });
     }
     // SAFETY: the caller's promise.
-    unsafe { panel::multiply(s, job, &mut room.panel, out) };
+    unsafe { panel::multiply(s, job, &mut memory.panel, out) };
     true
 }
 
