@@ -7,8 +7,8 @@ use half::f16;
 use super::buffer::Buffer;
 use super::cache::{Cache, Placing};
 use super::kernel::{
-    BAND, BLOCK, Curve, DeltaStep, Input, Isa, Kernels, MAX_QUERIES, MAX_TILE, Quantised, Queries, Scaling, Scratch,
-    pack_coarse,
+    BAND, BLOCK, Band, Curve, DeltaStep, Input, Isa, Kernels, MAX_QUERIES, MAX_TILE, Quantised, Queries, Scaling,
+    Scratch, pack_coarse,
 };
 use crate::backend::CacheType::{self, F16, Q8_0};
 use crate::backend::{CacheShape, KEYS, VALUES, Verdict};
@@ -87,7 +87,8 @@ fn multiply_in(scratch: &mut Scratch, kernels: &dyn Kernels, matrix: &Matrix, fl
     }
     let (mut sums, mut out) = (vec![[f32::NAN; BAND]; tokens + MAX_TILE], vec![0.0; tokens * rows]);
     for band in 0..rows.div_ceil(BAND) {
-        kernels.product(matrix, band, Input { tokens, floats, quantised: [&quantised; 2] }, scratch, &mut sums);
+        let input = Input { tokens, floats, quantised: [&quantised; 2] };
+        kernels.product(matrix, Band::new(band), input, scratch, &mut sums);
         for (out, sums) in out.chunks_mut(rows).zip(&sums) {
             out[band * BAND..].iter_mut().zip(sums).for_each(|(out, sum)| *out = *sum);
         }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::activations::{Activations, Cut};
 use super::adapters::Reduced;
 use super::clamped::{self, clamp};
-use super::kernel::{self, BAND, Curve, Input, Kernels, MAX_QUERIES, MAX_TILE, Quantised, Scaling, Sums, vector};
+use super::kernel::{self, BAND, Band, Curve, Input, Kernels, MAX_QUERIES, MAX_TILE, Quantised, Scaling, Sums, vector};
 use super::offload::{Offload, Ready};
 use super::team::{Grid, Team};
 use super::topology::Topology;
@@ -156,7 +156,7 @@ impl Workspace {
             while let Some(later) = band.checked_sub(linears[index].weight.rows().div_ceil(BAND)) {
                 (index, band) = (index + 1, later);
             }
-            let sums = multiply(kernels, linears[index], band, input, ready, product, &mut sums[0]);
+            let sums = multiply(kernels, linears[index], Band::new(band), input, ready, product, &mut sums[0]);
             for ((_, row), sums) in tile.each_row().zip(sums) {
                 match <&mut Sums>::try_from(&mut *row) {
                     Ok(whole) => *whole = *sums,
@@ -204,12 +204,14 @@ impl Workspace {
         let (writer, grids) = self.spare.prepare(kernels, input.tokens, &[reader], Cut::Bands);
         self.team.for_each(grids, |part, Scratch { product, sums: [sums, factors], .. }| {
             let (columns, band) = (part.0.columns(), part.0.columns().start / BAND);
-            let sums = multiply(kernels, first, band, input, ready, product, sums);
+            let early = second.map_or(Band::new(band), |second| Band::before(band, &second.weight, band));
+            let sums = multiply(kernels, first, early, input, ready, product, sums);
             kernels.activate(curve, sums.as_flattened_mut());
             match factor {
                 Factor::One => {}
                 Factor::Product(second) => {
-                    let factors = multiply(kernels, second, band, input, ready, product, factors);
+                    let late = Band::before(band, &first.weight, band + 1);
+                    let factors = multiply(kernels, second, late, input, ready, product, factors);
                     vector::multiply(sums.as_flattened_mut(), factors.as_flattened());
                 }
                 Factor::Rows { values, stride } => {
@@ -249,19 +251,19 @@ pub enum Factor<'a> {
 pub fn multiply<'a>(
     kernels: &dyn Kernels,
     linear: &Linear,
-    band: usize,
+    band: Band,
     input: Input,
     ready: Ready,
     scratch: &mut kernel::Scratch,
     sums: &'a mut [Sums],
 ) -> &'a mut [Sums] {
-    if !ready.fill(linear, band, sums) {
+    if !ready.fill(linear, band.index, sums) {
         kernels.product(&linear.weight, band, input, scratch, sums);
     }
     let sums = &mut sums[..input.tokens];
-    ready.reduced.add(kernels, linear, band, scratch, sums);
+    ready.reduced.add(kernels, linear, band.index, scratch, sums);
     if let Some(bias) = &linear.bias {
-        sums.iter_mut().for_each(|sums| vector::add(sums, &bias[band * BAND..]));
+        sums.iter_mut().for_each(|sums| vector::add(sums, &bias[band.index * BAND..]));
     }
     clamp(sums.as_flattened_mut(), linear.clamps.output);
     sums

@@ -4,7 +4,7 @@
 use arrayvec::ArrayVec;
 
 use super::super::activations::{Cut, Run};
-use super::super::kernel::{BAND, Curve, Kernels, Sums, vector};
+use super::super::kernel::{BAND, Band, Curve, Kernels, Sums, vector};
 use super::super::offload::Ready;
 use super::super::team::{Grid, MOST_IN_SERIES};
 use super::super::workspace::{Scratch, Workspace, multiply};
@@ -73,8 +73,13 @@ impl<'a> Wave<'a> {
             let (expert, _) = self.members[member];
             let band = part.0.columns().start / BAND;
             let input = input.input_of(self.runs[member], width);
-            let gates = multiply(kernels, &expert.gate, band, input, Ready::NONE, product, gates).as_flattened_mut();
-            let ups = multiply(kernels, &expert.up, band, input, Ready::NONE, product, ups).as_flattened_mut();
+            let early = Band::before(band, &expert.up.weight, band);
+            let late = match self.members.get(member + 1).filter(|_| part.0.columns().end == gate.weight.rows()) {
+                Some((next, _)) => Band::before(band, &next.gate.weight, 0),
+                None => Band::before(band, &expert.gate.weight, band + 1),
+            };
+            let gates = multiply(kernels, &expert.gate, early, input, Ready::NONE, product, gates).as_flattened_mut();
+            let ups = multiply(kernels, &expert.up, late, input, Ready::NONE, product, ups).as_flattened_mut();
             apply(kernels, self.gating, gates, ups);
             writers[member].write(part, gates, BAND);
         });
@@ -84,16 +89,20 @@ impl<'a> Wave<'a> {
     /// Multiplies by the downs, and adds the weighted results to `totals[band][token]`.
     pub fn narrow(&self, workspace: &mut Workspace, totals: &mut [Sums]) {
         let Workspace { kernels, team, spare, .. } = workspace;
-        let shape = &self.members[0].0.down.weight;
-        let tokens = totals.len() / shape.rows().div_ceil(BAND);
+        let first = &self.members[0].0.down.weight;
+        let tokens = totals.len() / first.rows().div_ceil(BAND);
         team.for_each(Grid::rows(totals, tokens, 1), |mut part, Scratch { product, sums: [sums, _], .. }| {
             let band = part.rows().start;
             let totals = part.row(band);
             if self.is_first {
                 totals.fill([0.0; BAND]);
             }
-            for ((expert, visits), &run) in self.members.iter().zip(&self.runs) {
-                let input = spare.input_of(run, shape.columns());
+            for (member, ((expert, visits), &run)) in self.members.iter().zip(&self.runs).enumerate() {
+                let band = match self.members.get(member + 1) {
+                    Some((next, _)) => Band::before(band, &next.down.weight, band),
+                    None => Band::before(band, first, band + 1),
+                };
+                let input = spare.input_of(run, first.columns());
                 let results = multiply(*kernels, &expert.down, band, input, Ready::NONE, product, sums);
                 for (result, visit) in results.iter().zip(*visits) {
                     let total = &mut totals[visit.token as usize];

@@ -47,6 +47,25 @@ pub struct Input<'a> {
     pub quantised: [&'a [Quantised]; 2],
 }
 
+/// A band of a matrix.
+#[derive(Clone, Copy)]
+pub struct Band<'a> {
+    pub index: usize,
+    /// The weights that the thread is likely to multiply next, where those are not the same matrix's next band.
+    next: Option<&'a [u8]>,
+}
+
+impl Band<'_> {
+    pub fn new(index: usize) -> Self {
+        Band { index, next: None }
+    }
+
+    /// One that band `later` of `matrix` is likely to follow, so that the kernel can fetch that meanwhile.
+    pub fn before(index: usize, matrix: &Matrix, later: usize) -> Band<'_> {
+        Band { index, next: matrix.data().get(later * BAND * matrix.row_bytes()..) }
+    }
+}
+
 /// One thread's room for a product.
 pub struct Scratch {
     memory: Memory,
@@ -71,7 +90,7 @@ pub trait Kernels: Send + Sync {
     /// Quantises one tile, a row for each token, of a batch of `tokens`. `out` has room for a whole tile.
     fn quantise(&self, values: &[f32], tokens: usize, scaling: Scaling, out: &mut [Quantised]);
     /// Multiplies one band of `matrix`. `out` has room for whole tiles.
-    fn product(&self, matrix: &Matrix, band: usize, input: Input, scratch: &mut Scratch, out: &mut [Sums]);
+    fn product(&self, matrix: &Matrix, band: Band, input: Input, scratch: &mut Scratch, out: &mut [Sums]);
     /// As `product`, for a band that is made of these `rows`.
     fn product_of_rows(&self, matrix: &Matrix, rows: &[u32], input: Input, scratch: &mut Scratch, out: &mut [Sums]);
     /// For each row of a band of the head's coarse copy, the sum of its codes times one token.
@@ -98,15 +117,15 @@ impl<S: Floats> Kernels for S {
         self.enter(#[inline(always)] || quantise::quantise(*self, values, tile, scaling, out));
     }
 
-    fn product(&self, matrix: &Matrix, band: usize, input: Input, scratch: &mut Scratch, out: &mut [Sums]) {
+    fn product(&self, matrix: &Matrix, band: Band, input: Input, scratch: &mut Scratch, out: &mut [Sums]) {
         let band_bytes = BAND * matrix.row_bytes();
-        let rest = &matrix.data()[band * band_bytes..];
+        let rest = &matrix.data()[band.index * band_bytes..];
         let mut weights = &rest[..band_bytes.min(rest.len())];
         if weights.len() < band_bytes && !matrix.kind().is_float() {
             scratch.short_band[..weights.len()].copy_from_slice(weights);
             weights = &scratch.short_band[..band_bytes];
         }
-        multiply_band(*self, matrix, weights, input, &mut scratch.memory, out);
+        multiply_band(*self, matrix, weights, band.next, input, &mut scratch.memory, out);
     }
 
     fn product_of_rows(&self, matrix: &Matrix, rows: &[u32], input: Input, scratch: &mut Scratch, out: &mut [Sums]) {
@@ -118,7 +137,7 @@ impl<S: Floats> Kernels for S {
         for (place, &row) in band.chunks_exact_mut(matrix.row_bytes()).zip(rows) {
             place.copy_from_slice(matrix.row(row as usize));
         }
-        multiply_band(*self, matrix, band, input, &mut scratch.memory, out);
+        multiply_band(*self, matrix, band, None, input, &mut scratch.memory, out);
     }
 
     fn coarse_product(&self, groups: &[CoarseGroup], token: &[Quantised], out: &mut Sums) {
@@ -158,6 +177,7 @@ fn multiply_band<S: Floats>(
     s: S,
     matrix: &Matrix,
     weights: &[u8],
+    next: Option<&[u8]>,
     input: Input,
     memory: &mut Memory,
     out: &mut [Sums],
@@ -167,9 +187,6 @@ fn multiply_band<S: Floats>(
     if kind.is_float() {
         return float_product::run(s, kind, columns, weights, &input.floats[..input.tokens * columns], out);
     }
-    s.quantised_product(
-        product::Job::new(kind, columns, weights, input.quantised[Scaling::of(kind) as usize], input.tokens),
-        memory,
-        out,
-    );
+    let job = product::Job::new(kind, columns, weights, input.quantised[Scaling::of(kind) as usize], input.tokens);
+    s.quantised_product(job.followed_by(next), memory, out);
 }

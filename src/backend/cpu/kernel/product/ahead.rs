@@ -9,8 +9,10 @@ use crate::quant::GROUP;
 
 /// Two streams that are shorter than this together gain nothing over one.
 const SHORTEST_STREAMS: usize = 16 << 10;
-/// A stream that runs less far ahead than this is overtaken by the reads.
-const LEAST_LEAD: usize = 4608;
+/// A smaller band is fetched in one stream: a thread has so few bytes in a row that two would hardly get going.
+const SMALLEST_HALVED: usize = 20 << 10;
+/// One stream is overtaken by the reads unless it runs about this far ahead.
+const LEAD: usize = 4 << 10;
 
 /// Fetches a later strip of rows in address order.
 #[derive(Clone, Copy)]
@@ -24,7 +26,7 @@ impl Ahead {
     #[inline(always)]
     pub fn new(job: Job, row: usize, rows: usize, block: usize) -> Ahead {
         let start = row * job.stride() + block * rows * job.kind.block_bytes();
-        Ahead { next: job.weights.as_ptr().wrapping_add(start), rows }
+        Ahead { next: job.address(start), rows }
     }
 
     /// To be called for each group of each block in turn.
@@ -63,18 +65,18 @@ impl Streams {
     pub fn new<S: Integers, W: Format>(job: Job, row: usize) -> Streams {
         let stride = job.stride();
         let step = Streams::step::<S, W>();
-        let at = |bytes: usize| job.weights.as_ptr().wrapping_add(bytes);
-        if BAND * stride < SHORTEST_STREAMS {
-            let next = row * stride + LEAST_LEAD.max(S::LANES * stride);
-            return Streams { next: at(next), other: at(next + step), advance: 2 * step };
+        if BAND * stride < SMALLEST_HALVED {
+            let strips = if S::LANES * stride < LEAD { 2 } else { 1 };
+            let next = job.address((row + strips * S::LANES) * stride);
+            return Streams { next, other: next.wrapping_add(step), advance: 2 * step };
         }
         let mut rows = S::LANES;
         while rows * stride < SHORTEST_STREAMS {
             rows *= 2;
         }
         let done = row & (rows - 1);
-        let next = (row - done + rows) * stride + done * stride / 2;
-        Streams { next: at(next), other: at(next + rows * stride / 2), advance: step }
+        let next = job.address((row - done + rows) * stride + done * stride / 2);
+        Streams { next, other: next.wrapping_add(rows * stride / 2), advance: step }
     }
 
     /// To be called for each group.

@@ -41,12 +41,28 @@ pub struct Job<'a> {
     pub(super) activations: &'a [Quantised],
     pub(super) groups: usize,
     pub(super) tokens: usize,
+    /// The band that is likely to come next. It is only fetched.
+    next: *const u8,
 }
 
 impl<'a> Job<'a> {
     pub fn new(kind: Type, columns: usize, weights: &'a [u8], activations: &'a [Quantised], tokens: usize) -> Self {
         assert_eq!(kind.bytes_for(columns).map(|row| row * BAND), Some(weights.len()));
-        Job { kind, weights, activations, groups: columns / GROUP, tokens }
+        Job { kind, weights, activations, groups: columns / GROUP, tokens, next: weights.as_ptr_range().end }
+    }
+
+    /// Without a `next` band, it is the one that lies behind this one.
+    pub fn followed_by(self, next: Option<&[u8]>) -> Self {
+        Job { next: next.map_or(self.next, <[u8]>::as_ptr), ..self }
+    }
+
+    /// Where byte `at` is, counting on into the next band.
+    #[inline(always)]
+    fn address(&self, at: usize) -> *const u8 {
+        match at.checked_sub(self.weights.len()) {
+            Some(beyond) => self.next.wrapping_add(beyond),
+            None => self.weights.as_ptr().wrapping_add(at),
+        }
     }
 
     #[inline(always)]
