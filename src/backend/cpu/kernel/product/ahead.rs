@@ -3,14 +3,15 @@
 
 use super::super::BAND;
 use super::super::formats::Format;
-use super::super::simd::Integers;
+use super::super::simd::{Integers, array};
 use super::Job;
 use crate::quant::GROUP;
 
-/// Two streams that are shorter than this together gain nothing over one.
-const SHORTEST_STREAMS: usize = 16 << 10;
-/// A smaller band is fetched in one stream: a thread has so few bytes in a row that two would hardly get going.
-const SMALLEST_HALVED: usize = 20 << 10;
+const MOST_STREAMS: usize = 4;
+/// A stream is no shorter, unless the band is too small.
+const SHORTEST_STREAM: usize = 8 << 10;
+/// A smaller band is fetched in one stream, since several would hardly get going.
+const SMALLEST_DIVIDED: usize = 20 << 10;
 /// One stream is overtaken by the reads unless it runs about this far ahead.
 const LEAD: usize = 4 << 10;
 
@@ -50,12 +51,12 @@ impl Ahead {
     }
 }
 
-/// For a single token. A core gets more from memory in two streams than in one, so this fetches both halves of the
-/// next few strips by turns.
+/// For a single token. A core gets more from memory in several streams than in one, so this fetches the parts of the
+/// next stretch of rows by turns.
 #[derive(Clone, Copy)]
 pub struct Streams {
-    next: *const u8,
-    other: *const u8,
+    /// Where each goes on, in the order of their turns.
+    next: [*const u8; MOST_STREAMS],
     advance: usize,
 }
 
@@ -64,28 +65,36 @@ impl Streams {
     #[inline(always)]
     pub fn new<S: Integers, W: Format>(job: Job, row: usize) -> Streams {
         let stride = job.stride();
-        let step = Streams::step::<S, W>();
-        if BAND * stride < SMALLEST_HALVED {
+        let (step, count) = (Streams::step::<S, W>(), Streams::count::<W>());
+        let (first, apart, advance) = if BAND * stride < SMALLEST_DIVIDED {
             let strips = if S::LANES * stride < LEAD { 2 } else { 1 };
-            let next = job.address((row + strips * S::LANES) * stride);
-            return Streams { next, other: next.wrapping_add(step), advance: 2 * step };
-        }
-        let mut rows = S::LANES;
-        while rows * stride < SHORTEST_STREAMS {
-            rows *= 2;
-        }
-        let done = row & (rows - 1);
-        let next = job.address((row - done + rows) * stride + done * stride / 2);
-        Streams { next, other: next.wrapping_add(rows * stride / 2), advance: step }
+            ((row + strips * S::LANES) * stride, step, count * step)
+        } else {
+            let mut rows = S::LANES;
+            while rows < BAND && rows * stride < count * SHORTEST_STREAM {
+                rows *= 2;
+            }
+            let done = row & (rows - 1);
+            ((row - done + rows) * stride + done * stride / count, rows * stride / count, step)
+        };
+        let first = job.address(first);
+        Streams { next: array!(stream in MOST_STREAMS => first.wrapping_add(stream * apart)), advance }
     }
 
     /// To be called for each group.
     #[inline(always)]
     pub fn fetch<S: Integers, W: Format>(&mut self, s: S) {
         for line in 0..Streams::step::<S, W>().div_ceil(64) {
-            s.prefetch(self.next, 64 * line);
+            s.prefetch(self.next[0], 64 * line);
         }
-        *self = Streams { next: self.other, other: self.next.wrapping_add(self.advance), ..*self };
+        self.next[0] = self.next[0].wrapping_add(self.advance);
+        self.next = array!(stream in MOST_STREAMS => self.next[(stream + 1) % Streams::count::<W>()]);
+    }
+
+    /// The kernels of larger blocks measured slower with more than two.
+    #[inline(always)]
+    const fn count<W: Format>() -> usize {
+        if W::KIND.block_len() == GROUP { MOST_STREAMS } else { 2 }
     }
 
     /// The bytes of one group of a vector of rows.
