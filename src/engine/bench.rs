@@ -30,7 +30,7 @@ impl Bench {
         let prefix = random(depth);
         let inputs = (0..engine.slots()).map(|_| [&prefix[..], &random(bounds.context - depth)].concat().into());
         let inputs = inputs.collect();
-        // A short warm-up would choose only some, and leave the others to be read within the timing.
+        // A short warm-up would choose only some experts, and leave the others to be read within the timing.
         engine.layout.read_experts(&engine.model);
         let prunes = engine.stages()?.of(Phase::Decode).0.iter_mut().any(|(_, stage)| stage.await_coarse_head());
         let whole = engine.model.head.as_ref().map(|head| head.output.weight.data().len());

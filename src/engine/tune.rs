@@ -37,7 +37,7 @@ pub fn tune(weights: &Weights, settings: &Settings, report: &mut Report) -> Resu
     let mut base = Layout::on_cpu(&weights.model, settings)?;
     base.sequences = 1;
     base.fit(weights, settings.context.is_none(), available())?;
-    // From slow storage that would take all of the time.
+    // Before the clock starts, since from slow storage this could use up the budget.
     base.read_experts(&weights.model);
     let mut tuner = Tuner { weights, settings, base, report, deadline: Instant::now() + BUDGET };
     let on_cpu = tuner.choose_threads()?;

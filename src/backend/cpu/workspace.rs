@@ -204,14 +204,14 @@ impl Workspace {
         let (writer, grids) = self.spare.prepare(kernels, input.tokens, &[reader], Cut::Bands);
         self.team.for_each(grids, |part, Scratch { product, sums: [sums, factors], .. }| {
             let (columns, band) = (part.0.columns(), part.0.columns().start / BAND);
-            let early = second.map_or(Band::new(band), |second| Band::before(band, &second.weight, band));
-            let sums = multiply(kernels, first, early, input, ready, product, sums);
+            let first_band = second.map_or(Band::new(band), |second| Band::new(band).followed_by(&second.weight, band));
+            let sums = multiply(kernels, first, first_band, input, ready, product, sums);
             kernels.activate(curve, sums.as_flattened_mut());
             match factor {
                 Factor::One => {}
                 Factor::Product(second) => {
-                    let late = Band::before(band, &first.weight, band + 1);
-                    let factors = multiply(kernels, second, late, input, ready, product, factors);
+                    let second_band = Band::new(band).followed_by(&first.weight, band + 1);
+                    let factors = multiply(kernels, second, second_band, input, ready, product, factors);
                     vector::multiply(sums.as_flattened_mut(), factors.as_flattened());
                 }
                 Factor::Rows { values, stride } => {

@@ -73,13 +73,15 @@ impl<'a> Wave<'a> {
             let (expert, _) = self.members[member];
             let band = part.0.columns().start / BAND;
             let input = input.input_of(self.runs[member], width);
-            let early = Band::before(band, &expert.up.weight, band);
-            let late = match self.members.get(member + 1).filter(|_| part.0.columns().end == gate.weight.rows()) {
-                Some((next, _)) => Band::before(band, &next.gate.weight, 0),
-                None => Band::before(band, &expert.gate.weight, band + 1),
+            let gate_band = Band::new(band).followed_by(&expert.up.weight, band);
+            let is_last_band = part.0.columns().end == gate.weight.rows();
+            let up_band = match self.members.get(member + 1).filter(|_| is_last_band) {
+                Some((next, _)) => Band::new(band).followed_by(&next.gate.weight, 0),
+                None => Band::new(band).followed_by(&expert.gate.weight, band + 1),
             };
-            let gates = multiply(kernels, &expert.gate, early, input, Ready::NONE, product, gates).as_flattened_mut();
-            let ups = multiply(kernels, &expert.up, late, input, Ready::NONE, product, ups).as_flattened_mut();
+            let gates =
+                multiply(kernels, &expert.gate, gate_band, input, Ready::NONE, product, gates).as_flattened_mut();
+            let ups = multiply(kernels, &expert.up, up_band, input, Ready::NONE, product, ups).as_flattened_mut();
             apply(kernels, self.gating, gates, ups);
             writers[member].write(part, gates, BAND);
         });
@@ -99,8 +101,8 @@ impl<'a> Wave<'a> {
             }
             for (member, ((expert, visits), &run)) in self.members.iter().zip(&self.runs).enumerate() {
                 let band = match self.members.get(member + 1) {
-                    Some((next, _)) => Band::before(band, &next.down.weight, band),
-                    None => Band::before(band, first, band + 1),
+                    Some((next, _)) => Band::new(band).followed_by(&next.down.weight, band),
+                    None => Band::new(band).followed_by(first, band + 1),
                 };
                 let input = spare.input_of(run, first.columns());
                 let results = multiply(*kernels, &expert.down, band, input, Ready::NONE, product, sums);

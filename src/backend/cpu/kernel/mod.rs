@@ -51,7 +51,7 @@ pub struct Input<'a> {
 #[derive(Clone, Copy)]
 pub struct Band<'a> {
     pub index: usize,
-    /// The weights that the thread is likely to multiply next, where those are not the same matrix's next band.
+    /// The weights that the thread is likely to multiply next. `None` stands for the same matrix's next band.
     next: Option<&'a [u8]>,
 }
 
@@ -60,9 +60,9 @@ impl Band<'_> {
         Band { index, next: None }
     }
 
-    /// One that band `later` of `matrix` is likely to follow, so that the kernel can fetch that meanwhile.
-    pub fn before(index: usize, matrix: &Matrix, later: usize) -> Band<'_> {
-        Band { index, next: matrix.data().get(later * BAND * matrix.row_bytes()..) }
+    /// Names the band that is likely to come next. A quantised kernel fetches as many bytes of it as it reads of this one.
+    pub fn followed_by(self, matrix: &Matrix, index: usize) -> Band<'_> {
+        Band { index: self.index, next: matrix.data().get(index * BAND * matrix.row_bytes()..) }
     }
 }
 

@@ -12,8 +12,8 @@ const MOST_STREAMS: usize = 4;
 const SHORTEST_STREAM: usize = 8 << 10;
 /// A smaller band is fetched in one stream, since several would hardly get going.
 const SMALLEST_DIVIDED: usize = 20 << 10;
-/// One stream is overtaken by the reads unless it runs about this far ahead.
-const LEAD: usize = 4 << 10;
+/// One stream runs two strips ahead of any smaller one, since the reads would overtake it.
+const SMALL_STRIP: usize = 4 << 10;
 
 /// Fetches a later strip of rows in address order.
 #[derive(Clone, Copy)]
@@ -52,7 +52,7 @@ impl Ahead {
 }
 
 /// For a single token. A core gets more from memory in several streams than in one, so this fetches the parts of the
-/// next stretch of rows by turns.
+/// next stretch of rows by turns. Where the turns do not come out even, a few lines are left to the reads.
 #[derive(Clone, Copy)]
 pub struct Streams {
     /// Where each goes on, in the order of their turns.
@@ -67,7 +67,7 @@ impl Streams {
         let stride = job.stride();
         let (step, count) = (Streams::step::<S, W>(), Streams::count::<W>());
         let (first, apart, advance) = if BAND * stride < SMALLEST_DIVIDED {
-            let strips = if S::LANES * stride < LEAD { 2 } else { 1 };
+            let strips = if S::LANES * stride < SMALL_STRIP { 2 } else { 1 };
             ((row + strips * S::LANES) * stride, step, count * step)
         } else {
             let mut rows = S::LANES;
