@@ -57,7 +57,7 @@ pub fn product<S: Integers, const V: usize>(s: S, groups: &[CoarseGroup], token:
         unroll!(v in [0, 1, 2, 3, 4, 5, 6, 7] {
             if const { v < V } {
                 let planes = array!(p in 3 => {
-                    // SAFETY: a vector has a word for each of its rows, which lie in the band, and is valid with any bits.
+                    // SAFETY: a vector has a word for each of its rows, all in the band, and is valid with any bits.
                     unsafe { group[p].as_ptr().add(v * S::LANES).cast::<S::I>().read_unaligned() }
                 });
                 let codes = array!(word in 8 => match word {

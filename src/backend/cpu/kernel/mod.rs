@@ -60,7 +60,7 @@ impl Band<'_> {
         Band { index, next: None }
     }
 
-    /// Names the band that is likely to come next. A quantised kernel fetches as many bytes of it as it reads of this one.
+    /// Names the band that is likely to come next. A quantised kernel fetches as many bytes of it as this one has.
     pub fn followed_by(self, matrix: &Matrix, index: usize) -> Band<'_> {
         Band { index: self.index, next: matrix.data().get(index * BAND * matrix.row_bytes()..) }
     }

@@ -12,7 +12,7 @@ const MOST_STREAMS: usize = 4;
 const SHORTEST_STREAM: usize = 8 << 10;
 /// A smaller band is fetched in one stream, since several would hardly get going.
 const SMALLEST_DIVIDED: usize = 20 << 10;
-/// One stream runs two strips ahead of any smaller one, since the reads would overtake it.
+/// Below this size, a single stream runs two strips ahead, or the reads would overtake it.
 const SMALL_STRIP: usize = 4 << 10;
 
 /// Fetches a later strip of rows in address order.

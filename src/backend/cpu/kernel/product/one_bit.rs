@@ -1,7 +1,7 @@
 //! The product of Q1_0 and one token, where unpacking would cost more than reading does.
 //!
-//! Four weights can only add or subtract their activations in sixteen ways. So the rows are turned until each has a byte
-//! of a vector, and a nibble picks its sum from a table. A sum has ten bits, and comes as two digits.
+//! Four weights can only add or subtract their activations in sixteen ways. So the rows are turned until each has a
+//! byte of a vector, and a nibble picks its sum from a table. A sum has ten bits, and comes as two digits.
 
 use super::super::formats::{Blocks, Q1_0};
 use super::super::simd::{Integers, array, in_memory, unroll};
