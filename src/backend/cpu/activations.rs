@@ -9,12 +9,16 @@ use super::team::{Grid, MOST_IN_SERIES, Series, Team, Tile};
 use crate::model::Linear;
 use crate::quant::GROUP;
 
+const FORMS: usize = Scaling::ALL.len();
+
 pub struct Activations {
     floats: Buffer<f32>,
     /// One for each [`Scaling`]: matrices that share an input may differ in it.
-    quantised: [Buffer<Quantised>; 2],
+    quantised: [Buffer<Quantised>; FORMS],
     tokens: usize,
     capacity: usize,
+    /// Counts the times that they were given out to be written.
+    filling: u64,
     /// An accelerator reads floats, whatever the format of its matrices.
     pub always_floats: bool,
 }
@@ -41,29 +45,30 @@ pub enum Cut {
     Bands,
 }
 
-pub type Grids<'a> = (Grid<'a, f32>, (Grid<'a, Quantised>, Grid<'a, Quantised>));
-type Part<'a> = (Tile<'a, f32>, (Tile<'a, Quantised>, Tile<'a, Quantised>));
+pub type Grids<'a> = (Grid<'a, f32>, [Grid<'a, Quantised>; FORMS]);
+type Part<'a> = (Tile<'a, f32>, [Tile<'a, Quantised>; FORMS]);
 
 impl Activations {
     pub fn new(batch: usize, columns: usize) -> Result<Activations> {
         let capacity = batch + MAX_TILE;
         let quantised = || Buffer::new(capacity * columns.div_ceil(GROUP));
-        let quantised = [quantised()?, quantised()?];
+        let quantised = [quantised()?, quantised()?, quantised()?];
         Ok(Activations {
             floats: Buffer::new(capacity * columns)?,
             quantised,
             tokens: 0,
             capacity,
+            filling: 0,
             always_floats: false,
         })
     }
 
     pub fn bytes(batch: usize, columns: usize) -> usize {
-        (batch + MAX_TILE) * (2 * columns.div_ceil(GROUP) * size_of::<Quantised>() + columns * size_of::<f32>())
+        (batch + MAX_TILE) * (FORMS * columns.div_ceil(GROUP) * size_of::<Quantised>() + columns * size_of::<f32>())
     }
 
     pub fn input(&self) -> Input<'_> {
-        Input { tokens: self.tokens, floats: &self.floats, quantised: [&self.quantised[0], &self.quantised[1]] }
+        self.input_of(Run { first: 0, tokens: self.tokens }, 0)
     }
 
     /// The most rows that runs can take together.
@@ -73,7 +78,7 @@ impl Activations {
 
     pub fn input_of(&self, run: Run, columns: usize) -> Input<'_> {
         let quantised = self.quantised.each_ref().map(|all| &all[run.first * columns.div_ceil(GROUP)..]);
-        Input { tokens: run.tokens, floats: &self.floats[run.first * columns..], quantised }
+        Input { tokens: run.tokens, floats: &self.floats[run.first * columns..], quantised, filling: self.filling }
     }
 
     /// Makes room for `tokens` rows that `readers` will multiply. The writer fills one part of the grids.
@@ -103,19 +108,20 @@ impl Activations {
     }
 
     fn room(&mut self) -> Room<'_> {
+        self.filling += 1;
         Room { floats: &mut self.floats, quantised: self.quantised.each_mut().map(|all| &mut **all) }
     }
 
     fn writer(&self, kernels: &'static dyn Kernels, tokens: usize, readers: &[&Linear], cut: Cut) -> Writer {
         let wanted = |form| readers.iter().any(|reader| scaling(reader) == form);
         let adapted = readers.iter().any(|reader| reader.weight.low_rank().is_some());
-        let postponed = matches!(cut, Cut::Bands) && wanted(Some(Scaling::Block));
+        let is_late = |scaling: Scaling| matches!(cut, Cut::Bands) && scaling.groups() > 1;
+        let postponed = readers.iter().filter_map(|reader| scaling(reader)).any(is_late);
         Writer {
             kernels,
             tokens,
             floats: self.always_floats || wanted(None) || adapted || postponed,
-            by_group: wanted(Some(Scaling::Group)),
-            by_block: wanted(Some(Scaling::Block)) && !postponed,
+            quantised: Scaling::ALL.map(|scaling| wanted(Some(scaling)) && !is_late(scaling)),
         }
     }
 
@@ -125,11 +131,9 @@ impl Activations {
     }
 
     pub fn finish_runs<S: Send>(&mut self, kernels: &dyn Kernels, runs: &[Run], reader: &Linear, team: &mut Team<S>) {
-        if scaling(reader) != Some(Scaling::Block) {
-            return;
-        }
+        let Some(scaling) = scaling(reader).filter(|scaling| scaling.groups() > 1) else { return };
         let columns = reader.weight.columns();
-        let mut rest = &mut self.quantised[Scaling::Block as usize][..];
+        let mut rest = &mut self.quantised[scaling as usize][..];
         let tiles = runs.iter().map(|run| {
             let tiles = cut_off(&mut rest, run.rows(kernels) * columns / GROUP);
             Grid::rows(tiles, kernels.tile(run.tokens) * columns / GROUP, 1)
@@ -139,7 +143,7 @@ impl Activations {
             let tile = kernels.tile(tokens);
             for (index, out) in part.each_row() {
                 let rest = &self.floats[(first + index * tile) * columns..(first + tokens) * columns];
-                kernels.quantise(&rest[..rest.len().min(tile * columns)], tokens, Scaling::Block, out);
+                kernels.quantise(&rest[..rest.len().min(tile * columns)], tokens, scaling, out);
             }
         });
     }
@@ -148,7 +152,7 @@ impl Activations {
 /// The rows that are not given out yet.
 struct Room<'a> {
     floats: &'a mut [f32],
-    quantised: [&'a mut [Quantised]; 2],
+    quantised: [&'a mut [Quantised]; FORMS],
 }
 
 impl<'a> Room<'a> {
@@ -156,7 +160,7 @@ impl<'a> Room<'a> {
         let tile = kernels.tile(tokens);
         let tile_len = columns.div_ceil(GROUP) * tile;
         let floats = &mut cut_off(&mut self.floats, tokens.next_multiple_of(tile) * columns)[..tokens * columns];
-        let [by_group, by_block] = self.quantised.each_mut().map(|rest| {
+        let quantised = self.quantised.each_mut().map(|rest| {
             let tiles = cut_off(rest, tokens.div_ceil(tile) * tile_len);
             match cut {
                 Cut::Tokens => Grid::rows(tiles, tile_len, 1),
@@ -167,7 +171,7 @@ impl<'a> Room<'a> {
             Cut::Tokens => Grid::rows(floats, columns, tile),
             Cut::Bands => Grid::columns(floats, columns, BAND),
         };
-        (floats, (by_group, by_block))
+        (floats, quantised)
     }
 }
 
@@ -185,29 +189,22 @@ pub struct Writer {
     kernels: &'static dyn Kernels,
     tokens: usize,
     floats: bool,
-    by_group: bool,
-    by_block: bool,
+    quantised: [bool; FORMS],
 }
 
 impl Writer {
     /// `values` has a row of `stride` for each token of the part.
-    pub fn write(&self, (mut floats, (by_group, by_block)): Part, values: &[f32], stride: usize) {
+    pub fn write(&self, (mut floats, mut quantised): Part, values: &[f32], stride: usize) {
         if self.floats {
             for ((_, row), values) in floats.each_row().zip(values.chunks(stride)) {
                 row.copy_from_slice(&values[..row.len()]);
             }
         }
-        if self.by_group {
-            self.quantise(by_group, Scaling::Group, values, stride);
-        }
-        if self.by_block {
-            self.quantise(by_block, Scaling::Block, values, stride);
-        }
-    }
-
-    fn quantise(&self, mut tiles: Tile<Quantised>, scaling: Scaling, values: &[f32], stride: usize) {
-        for ((_, tile), values) in tiles.each_row().zip(values.chunks(self.kernels.tile(self.tokens) * stride)) {
-            self.kernels.quantise(values, self.tokens, scaling, tile);
+        for scaling in Scaling::ALL.into_iter().filter(|&scaling| self.quantised[scaling as usize]) {
+            let tiles = quantised[scaling as usize].each_row();
+            for ((_, tile), values) in tiles.zip(values.chunks(self.kernels.tile(self.tokens) * stride)) {
+                self.kernels.quantise(values, self.tokens, scaling, tile);
+            }
         }
     }
 }

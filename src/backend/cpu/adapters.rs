@@ -65,7 +65,7 @@ impl Reduced {
             let down = down.view(units).expect("they are its rows");
             let tokens = of(&input.floats[tile.rows().start * down.columns()..], tile.rows().len());
             let mut sums = [[0.0; BAND]; TOKENS];
-            kernels.product(&down, Band::new(0), tokens, &mut scratch.product, &mut sums);
+            kernels.product(&down, Band::new(0), &tokens, &mut scratch.product, &mut sums);
             for ((_, row), sums) in tile.each_row().zip(&sums) {
                 row[..down.rows()].copy_from_slice(&sums[..down.rows()]);
             }
@@ -90,14 +90,14 @@ impl Reduced {
         let start = self.start_of(change).expect("the phase has filled it");
         for (sums, floats) in sums.chunks_mut(TOKENS).zip(self.values[start..].chunks(TOKENS * change.up.columns())) {
             let mut added = [[0.0; BAND]; TOKENS];
-            kernels.product(&change.up, Band::new(band), of(floats, sums.len()), scratch, &mut added);
+            kernels.product(&change.up, Band::new(band), &of(floats, sums.len()), scratch, &mut added);
             vector::add(sums.as_flattened_mut(), added.as_flattened());
         }
     }
 }
 
 fn of(floats: &[f32], tokens: usize) -> Input<'_> {
-    Input { tokens, floats, quantised: [&[]; 2] }
+    Input { tokens, floats, quantised: [&[]; _], filling: 0 }
 }
 
 /// The views of a fused tensor share it.

@@ -73,10 +73,6 @@ fn compare(got: &[f32], want: &[f64], limit: f32) -> Outcome {
 /// A row of `matrix · x` for each row `x` of `floats`.
 fn multiply(kernels: &dyn Kernels, matrix: &Matrix, floats: &[f32]) -> Result<Vec<f32>, String> {
     let mut scratch = Scratch::new(matrix.columns(), matrix.row_bytes()).map_err(|error| error.to_string())?;
-    Ok(multiply_in(&mut scratch, kernels, matrix, floats))
-}
-
-fn multiply_in(scratch: &mut Scratch, kernels: &dyn Kernels, matrix: &Matrix, floats: &[f32]) -> Vec<f32> {
     let (rows, columns, tokens) = (matrix.rows(), matrix.columns(), floats.len() / matrix.columns());
     let (tile, groups) = (kernels.tile(tokens), columns / GROUP);
     let mut quantised = vec![Quantised::zeroed(); tokens.next_multiple_of(tile) * groups];
@@ -87,13 +83,13 @@ fn multiply_in(scratch: &mut Scratch, kernels: &dyn Kernels, matrix: &Matrix, fl
     }
     let (mut sums, mut out) = (vec![[f32::NAN; BAND]; tokens + MAX_TILE], vec![0.0; tokens * rows]);
     for band in 0..rows.div_ceil(BAND) {
-        let input = Input { tokens, floats, quantised: [&quantised; 2] };
-        kernels.product(matrix, Band::new(band), input, scratch, &mut sums);
+        let input = Input { tokens, floats, quantised: [&quantised; _], filling: 0 };
+        kernels.product(matrix, Band::new(band), &input, &mut scratch, &mut sums);
         for (out, sums) in out.chunks_mut(rows).zip(&sums) {
             out[band * BAND..].iter_mut().zip(sums).for_each(|(out, sum)| *out = *sum);
         }
     }
-    out
+    Ok(out)
 }
 
 /// Long rows cross the kernels' panels and stretches, and short ones are quick enough for every size of batch.
@@ -348,9 +344,14 @@ mod tests {
     #[test]
     fn a_long_batch_of_long_rows_has_the_scalar_bits() {
         let mut rng = Rng::with_seed(0);
-        for (kind, columns) in
-            [(Type::Q4_K, 2304), (Type::Q5_K, 1280), (Type::Q6_K, 768), (Type::Q2_K, 768), (Type::Q4_0, 544)]
-        {
+        for (kind, columns) in [
+            (Type::Q4_K, 2304),
+            (Type::Q5_K, 1280),
+            (Type::Q6_K, 768),
+            (Type::Q2_K, 768),
+            (Type::Q4_0, 544),
+            (Type::Q1_0, 2176),
+        ] {
             assert_scalar_bits(kind, columns, 53, &mut rng);
         }
     }
@@ -363,23 +364,27 @@ mod tests {
         }
     }
 
+    /// From no weight that agrees with its activation to all, in rows that end at every place of a stretch.
     #[test]
-    fn one_bit_weights_never_meet_the_tables_of_an_earlier_input() {
-        let mut rng = Rng::with_seed(0);
-        let [wide, narrow] = [512, 128].map(|columns| Matrix::random(Type::Q1_0, 2 * BAND, columns, &mut rng));
-        let first = random(&mut rng, 512, 1.0);
-        let mut one_changed = first.clone();
-        one_changed[511] *= -1.0;
-        // The same codes under another scale, and then what a new scratch seems to hold.
-        let doubled = one_changed.iter().map(|value| 2.0 * value).collect();
-        let batch = random(&mut rng, 20 * 512, 1.0);
-        let turns = [first.clone(), one_changed, doubled, vec![0.0; 128], batch, vec![0.0; 512], first];
-        for isa in Isa::available() {
-            let mut scratch = Scratch::new(wide.columns(), wide.row_bytes()).unwrap();
-            for (turn, x) in turns.iter().enumerate() {
-                let matrix = if x.len() == narrow.columns() { &narrow } else { &wide };
-                let want = multiply(Isa::available()[0].kernels(), matrix, x).unwrap();
-                assert_eq!(multiply_in(&mut scratch, isa.kernels(), matrix, x), want, "{isa}, turn {turn}");
+    fn one_bit_sums_are_exact_over_their_whole_range() {
+        let (kind, mut rng) = (Type::Q1_0, Rng::with_seed(0));
+        // The first two round up as far as four codes can.
+        let fours = [[63.5, 63.5, 63.5, 62.5], [127.0, 42.6, 42.6, 40.8], [127.0, 0.0, 0.0, 0.0], [1.0; 4]];
+        for (blocks, four) in (1..=9).flat_map(|blocks| fours.map(|four| (blocks, four))) {
+            let columns = blocks * kind.block_len();
+            let positive: Vec<bool> = (0..columns).map(|_| rng.bool()).collect();
+            let x: Vec<_> = (0..columns).map(|at| if positive[at] { four[at % 4] } else { -four[at % 4] }).collect();
+            let mut bytes = kind.random(BAND * columns, &mut rng);
+            for (row, bytes) in bytes.chunks_mut(blocks * kind.block_bytes()).enumerate() {
+                let codes = bytes.chunks_mut(kind.block_bytes()).flat_map(|block| &mut block[2..]);
+                for (byte, positive) in codes.zip(positive.chunks(8)) {
+                    *byte = (0..8).map(|bit| u8::from(positive[bit] == (rng.usize(..BAND - 1) < row)) << bit).sum();
+                }
+            }
+            let matrix = Matrix::new(kind, BAND, columns, bytes.into()).unwrap();
+            let want = multiply(Isa::available()[0].kernels(), &matrix, &x).unwrap();
+            for isa in Isa::available() {
+                assert_eq!(multiply(isa.kernels(), &matrix, &x).unwrap(), want, "{isa}, {blocks} blocks of {four:?}");
             }
         }
     }

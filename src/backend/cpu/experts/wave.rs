@@ -80,8 +80,8 @@ impl<'a> Wave<'a> {
                 None => Band::new(band).followed_by(&expert.gate.weight, band + 1),
             };
             let gates =
-                multiply(kernels, &expert.gate, gate_band, input, Ready::NONE, product, gates).as_flattened_mut();
-            let ups = multiply(kernels, &expert.up, up_band, input, Ready::NONE, product, ups).as_flattened_mut();
+                multiply(kernels, &expert.gate, gate_band, &input, Ready::NONE, product, gates).as_flattened_mut();
+            let ups = multiply(kernels, &expert.up, up_band, &input, Ready::NONE, product, ups).as_flattened_mut();
             apply(kernels, self.gating, gates, ups);
             writers[member].write(part, gates, BAND);
         });
@@ -105,7 +105,7 @@ impl<'a> Wave<'a> {
                     None => Band::new(band).followed_by(first, band + 1),
                 };
                 let input = spare.input_of(run, first.columns());
-                let results = multiply(*kernels, &expert.down, band, input, Ready::NONE, product, sums);
+                let results = multiply(*kernels, &expert.down, band, &input, Ready::NONE, product, sums);
                 for (result, visit) in results.iter().zip(*visits) {
                     let total = &mut totals[visit.token as usize];
                     *total = std::array::from_fn(|row| total[row] + visit.weight * result[row]);

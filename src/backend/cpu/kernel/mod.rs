@@ -44,15 +44,17 @@ pub struct Input<'a> {
     /// A row for each token.
     pub floats: &'a [f32],
     /// What `Kernels::quantise` made of each tile in turn, for each [`Scaling`].
-    pub quantised: [&'a [Quantised]; 2],
+    pub quantised: [&'a [Quantised]; Scaling::ALL.len()],
+    /// Must change whenever `quantised` is written anew: a [`Scratch`] keeps what it has made of it.
+    pub filling: u64,
 }
 
 /// A band of a matrix.
 #[derive(Clone, Copy)]
 pub struct Band<'a> {
     pub index: usize,
-    /// The weights that the thread is likely to multiply next. `None` stands for the same matrix's next band.
-    next: Option<&'a [u8]>,
+    /// Where the weights start that the thread is likely to multiply next. `None` stands for the matrix's next band.
+    next: Option<&'a u8>,
 }
 
 impl Band<'_> {
@@ -62,7 +64,7 @@ impl Band<'_> {
 
     /// Names the band that is likely to come next. A quantised kernel fetches as many bytes of it as this one has.
     pub fn followed_by(self, matrix: &Matrix, index: usize) -> Band<'_> {
-        Band { index: self.index, next: matrix.data().get(index * BAND * matrix.row_bytes()..) }
+        Band { index: self.index, next: matrix.data().get(index * BAND * matrix.row_bytes()) }
     }
 }
 
@@ -90,9 +92,9 @@ pub trait Kernels: Send + Sync {
     /// Quantises one tile, a row for each token, of a batch of `tokens`. `out` has room for a whole tile.
     fn quantise(&self, values: &[f32], tokens: usize, scaling: Scaling, out: &mut [Quantised]);
     /// Multiplies one band of `matrix`. `out` has room for whole tiles.
-    fn product(&self, matrix: &Matrix, band: Band, input: Input, scratch: &mut Scratch, out: &mut [Sums]);
+    fn product(&self, matrix: &Matrix, band: Band, input: &Input, scratch: &mut Scratch, out: &mut [Sums]);
     /// As `product`, for a band that is made of these `rows`.
-    fn product_of_rows(&self, matrix: &Matrix, rows: &[u32], input: Input, scratch: &mut Scratch, out: &mut [Sums]);
+    fn product_of_rows(&self, matrix: &Matrix, rows: &[u32], input: &Input, scratch: &mut Scratch, out: &mut [Sums]);
     /// For each row of a band of the head's coarse copy, the sum of its codes times one token.
     fn coarse_product(&self, groups: &[CoarseGroup], token: &[Quantised], out: &mut Sums);
     /// `spare` is scratch as long as the queries, and aligned to 16 bytes.
@@ -117,7 +119,7 @@ impl<S: Floats> Kernels for S {
         self.enter(#[inline(always)] || quantise::quantise(*self, values, tile, scaling, out));
     }
 
-    fn product(&self, matrix: &Matrix, band: Band, input: Input, scratch: &mut Scratch, out: &mut [Sums]) {
+    fn product(&self, matrix: &Matrix, band: Band, input: &Input, scratch: &mut Scratch, out: &mut [Sums]) {
         let band_bytes = BAND * matrix.row_bytes();
         let rest = &matrix.data()[band.index * band_bytes..];
         let mut weights = &rest[..band_bytes.min(rest.len())];
@@ -128,7 +130,7 @@ impl<S: Floats> Kernels for S {
         multiply_band(*self, matrix, weights, band.next, input, &mut scratch.memory, out);
     }
 
-    fn product_of_rows(&self, matrix: &Matrix, rows: &[u32], input: Input, scratch: &mut Scratch, out: &mut [Sums]) {
+    fn product_of_rows(&self, matrix: &Matrix, rows: &[u32], input: &Input, scratch: &mut Scratch, out: &mut [Sums]) {
         let band = &mut scratch.short_band[..BAND * matrix.row_bytes()];
         // The rows lie apart, so all are asked for before the first is waited for.
         for row in rows.iter().map(|&row| matrix.row(row as usize)) {
@@ -177,8 +179,8 @@ fn multiply_band<S: Floats>(
     s: S,
     matrix: &Matrix,
     weights: &[u8],
-    next: Option<&[u8]>,
-    input: Input,
+    next: Option<&u8>,
+    input: &Input,
     memory: &mut Memory,
     out: &mut [Sums],
 ) {
@@ -187,6 +189,6 @@ fn multiply_band<S: Floats>(
     if kind.is_float() {
         return float_product::run(s, kind, columns, weights, &input.floats[..input.tokens * columns], out);
     }
-    let job = product::Job::new(kind, columns, weights, input.quantised[Scaling::of(kind) as usize], input.tokens);
-    s.quantised_product(job.followed_by(next), memory, out);
+    let job = product::Job::new(kind, columns, weights, input);
+    s.quantised_product(&job.followed_by(next), memory, out);
 }

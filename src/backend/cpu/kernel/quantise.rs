@@ -1,12 +1,12 @@
-//! Activations as int8, with one f32 scale for each group of 32 or for each block of 256.
+//! Activations as int8, with one f32 scale for each group of 32 or for each block of the weights that they meet.
 
 use half::f16;
 
 use super::formats::Coding;
-use super::simd::Floats;
+use super::simd::{Floats, array, in_memory};
 use crate::quant::{GROUP, Type};
 
-/// Groups in a block that shares a scale.
+/// The most groups that share a scale.
 pub const BLOCK_GROUPS: usize = 8;
 
 /// Which activations share a scale.
@@ -15,13 +15,31 @@ pub enum Scaling {
     Group,
     /// The weights' own scales within a block are integers, so the whole block adds up exactly, and only then in floats.
     Block,
+    /// As `Block`, for Q1_0. The scale is also so large that the magnitudes of each four codes add up within a byte.
+    Bits,
 }
 
 impl Scaling {
+    pub const ALL: [Scaling; 3] = [Scaling::Group, Scaling::Block, Scaling::Bits];
+
     /// What a quantised matrix of `kind` reads.
     #[inline(always)]
     pub const fn of(kind: Type) -> Scaling {
-        if matches!(kind, Type::Q4_K | Type::Q5_K | Type::Q6_K) { Scaling::Block } else { Scaling::Group }
+        match kind {
+            Type::Q4_K | Type::Q5_K | Type::Q6_K => Scaling::Block,
+            Type::Q1_0 => Scaling::Bits,
+            _ => Scaling::Group,
+        }
+    }
+
+    /// How many share a scale.
+    #[inline(always)]
+    pub const fn groups(self) -> usize {
+        match self {
+            Scaling::Group => 1,
+            Scaling::Block => BLOCK_GROUPS,
+            Scaling::Bits => Type::Q1_0.block_len() / GROUP,
+        }
     }
 }
 
@@ -34,7 +52,7 @@ pub struct Quantised {
     /// `scale * sum(codes)`, which a weight minimum multiplies.
     pub(super) scaled_sum: f32,
     /// What the weights' offset adds to a dot product. Scaled by group: `-8 * sum(codes)` for Q4_0, of the whole
-    /// group and of its first half. Scaled by block: `-32 * sum(codes)` for Q6_K, of each half.
+    /// group and of its first half. Scaled by block: `-32 * sum(codes)` for Q6_K, of each half, and `-sum(codes)` for Q1_0.
     pub(super) offset_sums: [i32; 2],
 }
 
@@ -58,10 +76,15 @@ impl Quantised {
             first += i32::from(codes[i]);
             second += i32::from(codes[GROUP / 2 + i]);
         }
+        if scaling == Scaling::Bits {
+            // Left to regroup the two sums, the compiler takes the codes one at a time.
+            [first, second] = *in_memory(&mut [first, second]);
+        }
         let sum = first + second;
         let offset_sums = match scaling {
             Scaling::Group => [-8 * sum, -8 * first],
             Scaling::Block => [-32 * first, -32 * second],
+            Scaling::Bits => [-sum, 0],
         };
         Quantised { codes, scale, scaled_sum: scale * sum as f32, offset_sums }
     }
@@ -113,6 +136,7 @@ pub fn quantise<S: Floats>(s: S, values: &[f32], tile: usize, scaling: Scaling, 
     match scaling {
         Scaling::Group => quantise_runs::<S, 1>(s, values, tile, Scaling::Group, out),
         Scaling::Block => quantise_runs::<S, BLOCK_GROUPS>(s, values, tile, Scaling::Block, out),
+        Scaling::Bits => quantise_runs::<S, { Scaling::Bits.groups() }>(s, values, tile, Scaling::Bits, out),
     }
 }
 
@@ -130,7 +154,11 @@ fn quantise_runs<S: Floats, const RUN: usize>(
     for (index, out) in out.chunks_exact_mut(RUN * tile).enumerate() {
         for token in 0..tile {
             let Some(run) = runs.get(token * runs_in_row + index) else { break };
-            let scale = largest_magnitude(run.as_flattened()) / 127.0;
+            let mut scale = largest_magnitude(run.as_flattened()) / 127.0;
+            if scaling == Scaling::Bits {
+                // Rounding adds at most 2 to four codes.
+                scale = largest_magnitude(&[scale, largest_of_fours(run.as_flattened()) / 253.0]);
+            }
             for g in 0..RUN {
                 out[g * tile + token] = Quantised::new(&run[g], scale, scaling);
             }
@@ -151,6 +179,15 @@ pub fn q8_0(values: &[f32], out: &mut [u8]) {
         block[..2].copy_from_slice(&f16::from_f32(group.scale).to_le_bytes());
         block[2..].copy_from_slice(bytemuck::cast_slice(&group.codes));
     }
+}
+
+/// The largest sum of the magnitudes of four.
+#[inline(always)]
+fn largest_of_fours(values: &[f32]) -> f32 {
+    const LEN: usize = Scaling::Bits.groups() * GROUP;
+    let mut twos = array!(i in LEN / 2 => values[2 * i].abs() + values[2 * i + 1].abs());
+    let twos = in_memory(&mut twos);
+    largest_magnitude(&array!(i in LEN / 4 => twos[2 * i] + twos[2 * i + 1]))
 }
 
 /// Compared as integers NaN is the largest, so it reaches the scale and then the logits.

@@ -6,7 +6,6 @@
 use super::CoarseGroup;
 use super::coded::Scoring;
 use super::formats::{Coding, Format, Unpacked};
-use super::product::one_bit::Tables;
 use super::product::{self, DotTile, Job, Memory, Sums};
 use super::{BLOCK, Quantised, Scaling};
 
@@ -90,7 +89,7 @@ pub trait Floats: Copy + Send + Sync + 'static {
     fn prefetch(self, at: *const u8, offset: usize);
 
     /// One band of a quantised matrix times the activations.
-    fn quantised_product(self, job: Job, memory: &mut Memory, out: &mut [Sums]);
+    fn quantised_product(self, job: &Job, memory: &mut Memory, out: &mut [Sums]);
 
     /// One band of the head's coarse copy times one token.
     fn coarse_band(self, groups: &[CoarseGroup], token: &[Quantised], out: &mut Sums);
@@ -225,7 +224,7 @@ pub trait Integers: Floats {
     }
 
     /// The same for Q1_0.
-    fn decode_bits(self, job: Job, tables: &mut [Tables], out: &mut Sums);
+    fn decode_bits(self, job: &Job, memory: &mut Memory, out: &mut Sums);
 
     /// The kernel for a few tokens.
     #[inline(always)]

@@ -30,8 +30,8 @@ const SPINS: usize = 200;
 /// Longer than sampling a token takes, so that workers stay awake while text is generated.
 const PATIENCE: Duration = Duration::from_millis(2);
 
-/// Does a part, as the thread with this number.
-type Phase<'a> = &'a (dyn Fn(usize, usize) + Sync);
+/// Does some parts, as the thread with this number.
+type Phase<'a> = &'a (dyn Fn(Range<usize>, usize) + Sync);
 
 /// Keeps a busy value on a cache line of its own.
 #[derive(Default)]
@@ -52,12 +52,18 @@ impl Share {
         share as u32 == (share >> 32) as u32
     }
 
-    /// The owner takes from the front, so that it streams through memory; the others take from the back.
-    fn claim(&self, own: bool) -> Option<usize> {
-        let less = |share: u64| if own { share + 1 } else { share - (1 << 32) };
+    /// The owner takes from the front, so that it streams through memory. The others take single parts from the back.
+    ///
+    /// A claim waits for the core's stores, which a short part feels. So the owner takes several, but so few that even
+    /// at a quarter of the others' speed it is done with them before those are with the rest.
+    fn claim(&self, own: bool, threads: usize) -> Option<Range<usize>> {
+        let left = |share: u64| share as u32 as usize..(share >> 32) as usize;
+        let count = |share: u64| (left(share).len() / (4 * threads)).max(1);
+        let less = |share: u64| if own { share + count(share) as u64 } else { share - (1 << 32) };
         let share =
-            self.0.fetch_update(AcqRel, Relaxed, |share| (share >> 32 > share & 0xffff_ffff).then(|| less(share)));
-        share.ok().map(|share| if own { share as u32 } else { (share >> 32) as u32 - 1 } as usize)
+            self.0.fetch_update(AcqRel, Relaxed, |share| (!left(share).is_empty()).then(|| less(share))).ok()?;
+        let Range { start, end } = left(share);
+        Some(if own { start..start + count(share) } else { end - 1..end })
     }
 }
 
@@ -91,13 +97,13 @@ impl Board {
         let active = self.active.load(Relaxed);
         for owner in (thread..active).chain(0..thread.min(active)) {
             let mut done = 0;
-            while let Some(part) = self.seats[owner].share.0.claim(owner == thread) {
-                // SAFETY: the leader keeps the phase alive until this part is counted as finished.
+            while let Some(parts) = self.seats[owner].share.0.claim(owner == thread, active) {
+                // SAFETY: the leader keeps the phase alive until these parts are counted as finished.
                 let phase = unsafe { *self.phase.0.load(Relaxed).cast::<Phase>() };
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| phase(part, thread))) {
+                done += parts.len();
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| phase(parts, thread))) {
                     *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
                 }
-                done += 1;
             }
             if done > 0 {
                 self.finished.0.fetch_add(done, Release);
@@ -236,10 +242,12 @@ impl<S: Send> Team<S> {
     /// Runs `work` on every part and returns when all are done. A panic in any thread resumes here.
     pub fn for_each<P: Parts>(&mut self, parts: P, work: impl Fn(P::Part, &mut S) + Sync) {
         let scratch = &self.scratch;
-        self.run(parts.count(), &|index, thread| {
+        self.run(parts.count(), &|indices, thread| {
             let mut scratch = scratch[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
-            // SAFETY: `run` gives out each index below the count once.
-            work(unsafe { parts.take(index) }, &mut scratch);
+            for index in indices {
+                // SAFETY: `run` gives out each index below the count once.
+                work(unsafe { parts.take(index) }, &mut scratch);
+            }
         });
     }
 
@@ -247,7 +255,7 @@ impl<S: Send> Team<S> {
         let board = &*self.crew.board;
         let threads = self.threads_at_work().min(count);
         if threads <= 1 {
-            return (0..count).for_each(|part| phase(part, 0));
+            return phase(0..count, 0);
         }
         assert!(u32::try_from(count).is_ok());
         let leading = board.leader.lock().unwrap_or_else(PoisonError::into_inner);

@@ -61,7 +61,13 @@ unsafe impl<'a, T: Send> Parts for Grid<'a, T> {
     }
 
     unsafe fn take(&self, index: usize) -> Tile<'a, T> {
-        let (row, column) = (index % self.tiles_down() * self.tile_rows, index / self.tiles_down() * self.tile_columns);
+        // A single token's grids are one tile high, and their parts are short enough to feel a division.
+        let (down, across) = if self.rows <= self.tile_rows {
+            (0, index)
+        } else {
+            (index % self.tiles_down(), index / self.tiles_down())
+        };
+        let (row, column) = (down * self.tile_rows, across * self.tile_columns);
         Tile {
             first: self.first.wrapping_add(row * self.columns + column),
             stride: self.columns,
@@ -121,6 +127,21 @@ unsafe impl<A: Parts, B: Parts> Parts for (A, B) {
     unsafe fn take(&self, index: usize) -> Self::Part {
         // SAFETY: the caller's promise holds for both sides, which have the same count.
         unsafe { (self.0.take(index), self.1.take(index)) }
+    }
+}
+
+// SAFETY: as for a pair.
+unsafe impl<P: Parts, const N: usize> Parts for [P; N] {
+    type Part = [P::Part; N];
+
+    fn count(&self) -> usize {
+        assert!(self.iter().all(|parts| parts.count() == self[0].count()));
+        self[0].count()
+    }
+
+    unsafe fn take(&self, index: usize) -> Self::Part {
+        // SAFETY: the caller's promise holds for all, which have the same count.
+        self.each_ref().map(|parts| unsafe { parts.take(index) })
     }
 }
 

@@ -22,6 +22,23 @@ fn every_cell_is_visited_once_whatever_the_tiles_and_threads() {
 }
 
 #[test]
+fn claims_from_both_ends_meet_and_the_owner_leaves_most_to_the_others() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for (count, threads) in [(1, 2), (7, 2), (500, 2), (500, 8)] {
+        let (share, mut left) = (Share::default(), 3..3 + count);
+        share.set(left.clone());
+        while !left.is_empty() {
+            let own = rng.bool();
+            let parts = share.claim(own, threads).unwrap();
+            assert!(parts.len() == 1 || own && !parts.is_empty() && 4 * threads * parts.len() <= left.len());
+            assert!(if own { parts.start == left.start } else { parts.end == left.end });
+            left = if own { parts.end..left.end } else { left.start..parts.start };
+        }
+        assert!(share.is_empty() && share.claim(true, threads).is_none() && share.claim(false, threads).is_none());
+    }
+}
+
+#[test]
 fn a_workers_panic_reaches_the_leader_and_the_team_goes_on() {
     let (mut team, leader, failed) = (team(3), std::thread::current().id(), AtomicBool::new(false));
     let mut cells = [0; 64];

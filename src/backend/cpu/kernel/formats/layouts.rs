@@ -159,12 +159,12 @@ formats! {
         emit(0, group(through::<S, Self>(s, FP4_VALUES, b.nibbles(s, 1)), s.mul(power, s.splat(0.5)), s.splat(0.0)));
     }
 
-    Q1_0 like Q4_0: Coding::signed(2, 1).offset_by(1), |s, b, emit| {
-        let d = b.half(0);
+    Q1_0: Coding::signed(2, 1).offset_by(1), |s, b, emit| {
+        let one = s.bits_as_float(s.integer_scale(s.splat_word(1), 0, false));
         let words = b.bytes(2);
         unroll!(g in [0, 1, 2, 3] {
             let bits = array!(byte in 4 => s.place_byte(words[g], byte, [true; 4]));
-            emit(g, group(array!(j in 8 => s.units(bits[j / 2], 0x0804_0201 << (j % 2 * 4))), d, d));
+            emit(g, group(array!(j in 8 => s.units(bits[j / 2], 0x0804_0201 << (j % 2 * 4))), one, one));
         });
     }
 

@@ -3,11 +3,11 @@
 mod layouts;
 mod looked_up;
 
-pub use layouts::{Q1_0, Q4_0, Q8_0, visit};
+pub use layouts::{Q4_0, Q8_0, visit};
 
 use super::Scaling;
 use super::simd::{Integers, array};
-use crate::quant::{Codebook, Type};
+use crate::quant::{Codebook, GROUP, Type};
 
 /// What the arithmetic needs to know of a format.
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ impl Coding {
     }
 
     const fn of(self, kind: Type) -> Coding {
-        Coding { by_block: matches!(Scaling::of(kind), Scaling::Block), ..self }
+        Coding { by_block: Scaling::of(kind).groups() > 1, ..self }
     }
 }
 
@@ -142,6 +142,8 @@ pub trait Format {
     /// The format whose prefill loop this one shares, which saves compiling another. It differs at most in its offset,
     /// and in having room for more bits.
     type Tiled: Format;
+    /// Groups in a block.
+    const GROUPS: usize = Self::KIND.block_len() / GROUP;
     /// Whether `unpack` is a loop, in which a group's number is no constant.
     const ROLLED: bool = Codebook::of(Self::KIND).is_some();
     /// Whether `unpack` also works on blocks that are not transposed.
@@ -155,6 +157,7 @@ pub trait Format {
     #[inline(always)]
     fn block_scale<S: Integers>(s: S, blocks: impl Blocks<S>) -> S::F {
         match Self::KIND {
+            Type::Q1_0 => blocks.half(0),
             Type::Q6_K => blocks.half(208),
             _ => s.halves(blocks.words(0)[0])[0],
         }

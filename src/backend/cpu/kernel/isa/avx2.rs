@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::one_bit::{self, DIGIT, Digits, Tables};
+use super::super::product::one_bit::{self, Bytes};
 use super::super::product::{self, DotTile, Job, Memory, Sums};
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
@@ -91,15 +91,17 @@ impl Floats for Avx2 {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, memory: &mut Memory, out: &mut [Sums]) {
+    fn quantised_product(self, job: &Job, memory: &mut Memory, out: &mut [Sums]) {
         product::run(self, job, memory, out);
     }
 
-    /// Splits Q6_K's corrections between the two 16-bit sums of a word, which then hold a whole span.
+    /// Splits a block's corrections between the two 16-bit sums of a word, which then hold a whole span.
     #[inline(always)]
     fn arrange(self, scaling: Scaling, tile: &mut [Quantised]) {
-        if scaling == Scaling::Group {
-            return;
+        match scaling {
+            Scaling::Group => return,
+            Scaling::Bits => return tile.iter_mut().for_each(|token| token.offset_sums[0] &= 0xffff),
+            Scaling::Block => {}
         }
         for token in tile {
             // SAFETY: `self` proves that the CPU has AVX2, and the codes are one vector.
@@ -234,8 +236,8 @@ impl Integers for Avx2 {
     }
 
     #[rustfmt::skip]
-    fn decode_bits(self, job: Job, tables: &mut [Tables], out: &mut Sums) {
-        self.enter(#[inline(always)] || one_bit::decode(self, job, tables, out));
+    fn decode_bits(self, job: &Job, memory: &mut Memory, out: &mut Sums) {
+        self.enter(#[inline(always)] || one_bit::decode(self, *job, memory, out));
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
@@ -247,17 +249,15 @@ impl Integers for Avx2 {
     }
 }
 
-impl Digits for Avx2 {
+impl Bytes for Avx2 {
     intrinsics! {
         fn zip_bytes(a: __m256i, b: __m256i) -> [__m256i; 2] = [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)];
-        fn join_digits(low: __m256i, high: __m256i) -> [__m256i; 4] = {
-            let pairs = [_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)];
-            let [a, b] = array!(half in 2 => _mm256_maddubs_epi16(_mm256_set1_epi16(1 | 256 << DIGIT), pairs[half]));
-            let signs = [_mm256_srai_epi16(a, 15), _mm256_srai_epi16(b, 15)];
-            [
-                _mm256_unpacklo_epi16(a, signs[0]), _mm256_unpackhi_epi16(a, signs[0]),
-                _mm256_unpacklo_epi16(b, signs[1]), _mm256_unpackhi_epi16(b, signs[1]),
-            ]
+        fn subtract_bytes(a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi8(a, b);
+        fn mean_bytes(a: __m256i, b: __m256i) -> __m256i = _mm256_avg_epu8(a, b);
+        fn first_bytes(bytes: __m256i) -> [u8; 16] = std::mem::transmute::<__m128i, _>(_mm256_castsi256_si128(bytes));
+        fn widen_f16(halves: __m256i) -> [__m256; 2] = {
+            let apart = _mm256_permute4x64_epi64(halves, 0b11_01_10_00);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(apart)), _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1))]
         };
     }
 }

@@ -4,8 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::{self, Block, Multiplier, NextTile, Panel, Sums, Tile};
-use super::super::quantise::BLOCK_GROUPS;
+use super::super::product::{self, Multiplier, NextTile, Panel, Sums, Tile};
 use super::super::simd::{Floats, Integers, array, in_memory, unroll};
 use super::super::{BAND, Quantised};
 use super::avx2::Avx2;
@@ -130,8 +129,8 @@ impl Tile<Avx2, 1, 2, TILE> for WideTile {
     #[inline(always)]
     fn totals<W: Format>(
         s: Avx2,
-        block: &Block<Avx2, 1, 2>,
-        (tokens, next): (&[[Quantised; TILE]; BLOCK_GROUPS], NextTile),
+        block: &Panel<Avx2, 1, 2>,
+        (tokens, next): (&[[Quantised; TILE]], NextTile),
     ) -> [[[__m256i; 2]; TILE]; 1] {
         let mut totals = [[s.splat_word(0); 2]; TILE];
         for ([weights], tokens) in block.iter().zip(tokens) {

@@ -6,7 +6,6 @@ use std::arch::x86_64::*;
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::one_bit::Tables;
 use super::super::product::{self, DotTile, Job, Memory, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised};
@@ -73,7 +72,7 @@ impl Floats for Avx512 {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, memory: &mut Memory, out: &mut [Sums]) {
+    fn quantised_product(self, job: &Job, memory: &mut Memory, out: &mut [Sums]) {
         product::run(self, job, memory, out);
     }
 }
@@ -176,8 +175,8 @@ impl Integers for Avx512 {
     }
 
     /// That kernel takes a row for each byte, and a band has no more rows than AVX2's vectors have bytes.
-    fn decode_bits(self, job: Job, tables: &mut [Tables], out: &mut Sums) {
-        Avx2::within(self).decode_bits(job, tables, out);
+    fn decode_bits(self, job: &Job, memory: &mut Memory, out: &mut Sums) {
+        Avx2::within(self).decode_bits(job, memory, out);
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {

@@ -6,8 +6,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::super::formats::{Blocks, Coding, Format, InPlace, Unpacked};
-use super::super::product::{Block, Multiplier, NextTile, Panel, Sums, Tile, add_span};
-use super::super::quantise::BLOCK_GROUPS;
+use super::super::product::{Multiplier, NextTile, Panel, Sums, Tile, add_span};
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{Quantised, Scaling};
 use super::dotprod::{sdot, vectors};
@@ -38,7 +37,7 @@ pub fn pair_tokens(scaling: Scaling, tile: &mut [Quantised]) {
             let high = |i: usize| vcombine_s32(vget_high_s32(a[i]), vget_high_s32(b[i]));
             let fields = match scaling {
                 Scaling::Group => [vzip1q_s32(a[2], b[2]), vzip2q_s32(a[2], b[2])],
-                Scaling::Block => [a[2], b[2]],
+                Scaling::Block | Scaling::Bits => [a[2], b[2]],
             };
             let paired = [low(0), high(0), fields[0], low(1), high(1), fields[1]];
             std::mem::transmute::<[int32x4_t; 6], [Quantised; 2]>(paired)
@@ -335,7 +334,7 @@ impl<const LEVEL: u8, const P: usize> Tile<Neon<LEVEL>, P, 1, 4> for MatrixTile 
 
     /// Takes from each span's scale that of the next, for `totals`.
     #[inline(always)]
-    fn arrange_block<W: Format>(s: Neon<LEVEL>, block: &mut Block<Neon<LEVEL>, P, 1>) {
+    fn arrange_block<W: Format>(s: Neon<LEVEL>, block: &mut Panel<Neon<LEVEL>, P, 1>) {
         for p in 0..P {
             let mut next = [s.splat_word(0); 2];
             for groups in block.iter_mut().rev() {
@@ -357,14 +356,14 @@ impl<const LEVEL: u8, const P: usize> Tile<Neon<LEVEL>, P, 1, 4> for MatrixTile 
     #[inline(always)]
     fn totals<W: Format>(
         s: Neon<LEVEL>,
-        block: &Block<Neon<LEVEL>, P, 1>,
-        (tokens, _): (&[[Quantised; 4]; BLOCK_GROUPS], NextTile),
+        block: &Panel<Neon<LEVEL>, P, 1>,
+        (tokens, _): (&[[Quantised; 4]], NextTile),
     ) -> [[[int32x4_t; 1]; 4]; P] {
         const { assert!(P == 2) };
         // Indexed by pair of rows and pair of tokens.
         let mut running = [[s.splat_word(0); 2]; 4];
         let mut totals = running;
-        unroll!(g in [0, 1, 2, 3, 4, 5, 6, 7] {
+        unroll!(g in [0, 1, 2, 3, 4, 5, 6, 7] { if const { g < W::GROUPS } {
             let pairs = array!(t in 2 => Pair::load(&tokens[g][2 * t..]));
             unroll!(strip in [0, 1, 2, 3] {
                 let (weights, rows) = (&block[g][strip / 2][0], strip % 2);
@@ -385,7 +384,7 @@ impl<const LEVEL: u8, const P: usize> Tile<Neon<LEVEL>, P, 1, 4> for MatrixTile 
                     s.settle_words(totals);
                 }
             });
-        });
+        }});
         array!(p in P => array!(t in 4 => {
             [Self::totals_by_token(s, [totals[2 * p][t / 2], totals[2 * p + 1][t / 2]])[t % 2]]
         }))

@@ -6,7 +6,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::one_bit::{self, DIGIT, Digits, Tables};
+use super::super::product::one_bit::{self, Bytes};
 use super::super::product::{self, DotTile, Job, Memory, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
@@ -112,7 +112,7 @@ impl<const LEVEL: u8> Floats for Neon<LEVEL> {
         self.enter(#[inline(always)] || scoring.run(self, scores));
     }
 
-    fn quantised_product(self, job: Job, memory: &mut Memory, out: &mut [Sums]) {
+    fn quantised_product(self, job: &Job, memory: &mut Memory, out: &mut [Sums]) {
         // SAFETY: only `detect_sme` makes a token that uses the unit.
         let is_done = LEVEL == I8MM && unsafe { sme::multiply(Neon(self.0), self.0, job, memory, out) };
         if !is_done {
@@ -274,8 +274,8 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
     }
 
     #[rustfmt::skip]
-    fn decode_bits(self, job: Job, tables: &mut [Tables], out: &mut Sums) {
-        self.enter(#[inline(always)] || one_bit::decode(self, job, tables, out));
+    fn decode_bits(self, job: &Job, memory: &mut Memory, out: &mut Sums) {
+        self.enter(#[inline(always)] || one_bit::decode(self, *job, memory, out));
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
@@ -305,15 +305,20 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
     }
 }
 
-impl<const LEVEL: u8> Digits for Neon<LEVEL> {
+impl<const LEVEL: u8> Bytes for Neon<LEVEL> {
     intrinsics! {
         fn zip_bytes(a: int32x4_t, b: int32x4_t) -> [int32x4_t; 2] =
             [as_words(vzip1q_u8(as_bytes(a), as_bytes(b))), as_words(vzip2q_u8(as_bytes(a), as_bytes(b)))];
-        fn join_digits(low: int32x4_t, high: int32x4_t) -> [int32x4_t; 4] = {
-            let (low, high) = (vreinterpretq_s8_s32(low), vreinterpretq_s8_s32(high));
-            let a = vaddw_s8(vshll_n_s8(vget_low_s8(high), DIGIT), vget_low_s8(low));
-            let b = vaddw_high_s8(vshll_high_n_s8(high, DIGIT), low);
-            [vmovl_s16(vget_low_s16(a)), vmovl_high_s16(a), vmovl_s16(vget_low_s16(b)), vmovl_high_s16(b)]
+        fn subtract_bytes(a: int32x4_t, b: int32x4_t) -> int32x4_t = as_words(vsubq_u8(as_bytes(a), as_bytes(b)));
+        fn mean_bytes(a: int32x4_t, b: int32x4_t) -> int32x4_t = as_words(vrhaddq_u8(as_bytes(a), as_bytes(b)));
+        fn first_bytes(bytes: int32x4_t) -> [u8; 16] = std::mem::transmute::<int32x4_t, _>(bytes);
+        fn widen_f16(halves: int32x4_t) -> [float32x4_t; 2] = {
+            let (first, last);
+            asm!(
+                "fcvtl {:v}.4s, {halves:v}.4h", "fcvtl2 {:v}.4s, {halves:v}.8h", out(vreg) first, lateout(vreg) last,
+                halves = in(vreg) halves, options(pure, nomem, nostack),
+            );
+            [first, last]
         };
     }
 }

@@ -52,8 +52,8 @@ impl Floats for Scalar {
         scoring.scalar(scores);
     }
 
-    fn quantised_product(self, job: Job, _memory: &mut Memory, out: &mut [Sums]) {
-        formats::visit(job.kind, Product(job, out));
+    fn quantised_product(self, job: &Job, _memory: &mut Memory, out: &mut [Sums]) {
+        formats::visit(job.kind, Product(*job, out));
     }
 }
 

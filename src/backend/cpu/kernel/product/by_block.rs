@@ -1,7 +1,6 @@
 //! The products of one token and of a few, for codings by block. They walk the file as their siblings do.
 
 use super::super::formats::Format;
-use super::super::quantise::BLOCK_GROUPS;
 use super::super::simd::Integers;
 use super::super::{BAND, MAX_TILE};
 use super::ahead::Streams;
@@ -13,7 +12,7 @@ pub fn decode<S: Integers, W: Format>(s: S, job: Job, out: &mut Sums) {
     for row in (0..BAND).step_by(S::LANES) {
         let mut sums = s.splat(0.0);
         let mut ahead = Streams::new::<S, W>(job, row);
-        for (block, tokens) in job.activations[..job.groups].as_chunks::<BLOCK_GROUPS>().0.iter().enumerate() {
+        for (block, tokens) in job.activations[..job.groups].chunks_exact(W::GROUPS).enumerate() {
             // SAFETY: `BAND` is whole vectors, and there is a block for each chunk of activations.
             let blocks = unsafe { job.blocks::<S, W>(s, row, block) };
             let scales = W::block_scale(s, blocks);
@@ -44,7 +43,7 @@ pub fn few<S: Integers, W: Format, K: Multiplier<S>>(s: S, job: Job, out: &mut [
         let mut sums = [s.splat(0.0); MAX_TILE];
         let mut pair_totals = [[s.splat_word(0); 2]; MAX_TILE / 2];
         let mut ahead = Ahead::new(job, row + S::LANES, S::LANES, 0);
-        for (block, all) in job.activations[..job.groups * count].chunks_exact(BLOCK_GROUPS * count).enumerate() {
+        for (block, all) in job.activations[..job.groups * count].chunks_exact(W::GROUPS * count).enumerate() {
             // SAFETY: `BAND` is whole vectors, and there is a block for each chunk of activations.
             let blocks = unsafe { job.blocks::<S, W>(s, row, block) };
             let scales = W::block_scale(s, blocks);

@@ -16,14 +16,14 @@ pub use ahead::Ahead;
 pub use decode::decode;
 pub use few::few;
 pub use multiplier::{DotTile, Multiplier};
-pub use prefill::{Block, NextTile, Panel, Tile, prefill};
+pub use prefill::{NextTile, Panel, Tile, prefill};
 
 use anyhow::Result;
 
 use super::super::buffer::Buffer;
 use super::formats::{self, Coding, Format, InPlace, Unpacked, Visitor};
 use super::simd::{Integers, unroll};
-use super::{BAND, MAX_TILE, Quantised};
+use super::{BAND, Input, MAX_TILE, Quantised, Scaling};
 use crate::quant::{GROUP, Type};
 use one_bit::Tables;
 use prefill::PANEL_BYTES;
@@ -43,17 +43,28 @@ pub struct Job<'a> {
     pub(super) tokens: usize,
     /// The band that is likely to come next. It is only fetched.
     next: *const u8,
+    filling: u64,
 }
 
+/// Tells one token's activations from any others that a thread meets.
+type Identity = (u64, usize, usize);
+
 impl<'a> Job<'a> {
-    pub fn new(kind: Type, columns: usize, weights: &'a [u8], activations: &'a [Quantised], tokens: usize) -> Self {
+    #[inline(always)]
+    pub fn new(kind: Type, columns: usize, weights: &'a [u8], input: &Input<'a>) -> Self {
         assert_eq!(kind.bytes_for(columns).map(|row| row * BAND), Some(weights.len()));
-        Job { kind, weights, activations, groups: columns / GROUP, tokens, next: weights.as_ptr_range().end }
+        let (&Input { tokens, filling, .. }, activations) = (input, input.quantised[Scaling::of(kind) as usize]);
+        Job { kind, weights, activations, groups: columns / GROUP, tokens, next: weights.as_ptr_range().end, filling }
+    }
+
+    fn identity(&self) -> Identity {
+        (self.filling, self.activations.as_ptr().addr(), self.groups)
     }
 
     /// Without a `next` band, it is the one that lies behind this one.
-    pub fn followed_by(self, next: Option<&[u8]>) -> Self {
-        Job { next: next.map_or(self.next, <[u8]>::as_ptr), ..self }
+    #[inline(always)]
+    pub fn followed_by(self, next: Option<&u8>) -> Self {
+        Job { next: next.map_or(self.next, std::ptr::from_ref), ..self }
     }
 
     /// Where byte `at` is, counting on into the next band.
@@ -77,8 +88,18 @@ impl<'a> Job<'a> {
     #[inline(always)]
     pub(super) unsafe fn blocks<S: Integers, W: Format>(&self, s: S, row: usize, block: usize) -> InPlace<S> {
         // SAFETY: the caller's promise.
+        unsafe { self.bytes(s, row, block * W::KIND.block_bytes()) }
+    }
+
+    /// The same from byte `at` on.
+    ///
+    /// # Safety
+    /// The rows must lie in the band, and have all that is read of them.
+    #[inline(always)]
+    unsafe fn bytes<S: Integers>(&self, s: S, row: usize, at: usize) -> InPlace<S> {
+        // SAFETY: the caller's promise.
         unsafe {
-            let mut first = self.weights.as_ptr().add(row * self.stride() + block * W::KIND.block_bytes());
+            let mut first = self.weights.as_ptr().add(row * self.stride() + at);
             // No instruction. Left to itself the compiler steps a pointer for each row, more than there are registers.
             std::arch::asm!("/* {} */", inout(reg) first, options(pure, readonly, nostack));
             InPlace::new(s, first, self.stride())
@@ -90,31 +111,37 @@ impl<'a> Job<'a> {
 pub struct Memory {
     pub(super) panel: Buffer<u8>,
     tables: Buffer<Tables>,
+    /// The activations that they were made from.
+    tables_of: Option<Identity>,
 }
 
 impl Memory {
     /// For rows of at most `columns`.
     pub fn new(columns: usize) -> Result<Memory> {
-        Ok(Memory { panel: Buffer::new(PANEL_BYTES)?, tables: Buffer::new(columns / GROUP)? })
+        Ok(Memory {
+            panel: Buffer::new(PANEL_BYTES)?,
+            tables: Buffer::new(columns / Type::Q1_0.block_len())?,
+            tables_of: None,
+        })
     }
 
     pub fn bytes(columns: usize) -> usize {
-        PANEL_BYTES + columns / GROUP * size_of::<Tables>()
+        PANEL_BYTES + columns / Type::Q1_0.block_len() * size_of::<Tables>()
     }
 }
 
 /// Picks the kernel for the job's format and number of tokens.
-pub fn run<S: Integers>(s: S, job: Job, memory: &mut Memory, out: &mut [Sums]) {
-    struct Run<'a, S>(S, Job<'a>, &'a mut Memory, &'a mut [Sums]);
+pub fn run<S: Integers>(s: S, job: &Job, memory: &mut Memory, out: &mut [Sums]) {
+    struct Run<'a, S>(S, &'a Job<'a>, &'a mut Memory, &'a mut [Sums]);
     impl<S: Integers> Visitor for Run<'_, S> {
         #[rustfmt::skip]
         fn visit<W: Format>(self) {
             let Run(s, job, memory, out) = self;
             match job.tokens {
-                1 if const { matches!(W::KIND, Type::Q1_0) } => s.decode_bits(job, &mut memory.tables, &mut out[0]),
-                1 => s.enter(#[inline(always)] || s.decode_one::<W>(job, &mut out[0])),
-                2..=MAX_TILE => s.enter(#[inline(always)] || s.few::<W>(job, out)),
-                _ => s.prefill::<W>(job, &mut memory.panel, out),
+                1 if const { matches!(W::KIND, Type::Q1_0) } => s.decode_bits(job, memory, &mut out[0]),
+                1 => s.enter(#[inline(always)] || s.decode_one::<W>(*job, &mut out[0])),
+                2..=MAX_TILE => s.enter(#[inline(always)] || s.few::<W>(*job, out)),
+                _ => s.prefill::<W>(*job, &mut memory.panel, out),
             }
         }
     }

@@ -1,9 +1,8 @@
 //! The product for many tokens: a register-tiled GEMM on unpacked panels.
 
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::quantise::BLOCK_GROUPS;
 use super::super::simd::{Integers, array, unroll};
-use super::super::{BAND, Quantised};
+use super::super::{BAND, Quantised, Scaling};
 use super::{Ahead, DotTile, Job, Multiplier, Sums, add_exact, add_group, add_minimums};
 use crate::quant::GROUP;
 
@@ -67,14 +66,14 @@ pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize>: Mul
 
     /// A last change to a packed block of a coding by block.
     #[inline(always)]
-    fn arrange_block<W: Format>(_s: S, _block: &mut Block<S, P, R>) {}
+    fn arrange_block<W: Format>(_s: S, _block: &mut Panel<S, P, R>) {}
 
     /// The exact sums of such a block, as `[p][token][r]`.
     #[inline(always)]
     fn totals<W: Format>(
         s: S,
-        block: &Block<S, P, R>,
-        (tokens, next): (&[[Quantised; T]; BLOCK_GROUPS], NextTile),
+        block: &Panel<S, P, R>,
+        (tokens, next): (&[[Quantised; T]], NextTile),
     ) -> [[[S::I; R]; T]; P] {
         let mut totals = [[[s.splat_word(0); R]; T]; P];
         for (weights, tokens) in block.iter().zip(tokens) {
@@ -98,7 +97,7 @@ pub trait Tile<S: Integers, const P: usize, const R: usize, const T: usize>: Mul
         out: &mut [Sums; T],
     ) {
         assert!(row + P * R * S::LANES <= BAND);
-        for ((block, tokens), scales) in panel.as_chunks().0.iter().zip(tokens.as_chunks().0).zip(scales) {
+        for ((block, tokens), scales) in panel.chunks_exact(W::GROUPS).zip(tokens.chunks_exact(W::GROUPS)).zip(scales) {
             let totals = Self::totals::<W>(s, block, (tokens, next));
             // SAFETY: the strip lies in the band, as just asserted.
             let mut sums = unsafe { load_strip::<S, P, R, T>(s, out, row) };
@@ -157,9 +156,6 @@ unsafe fn store_strip<S: Integers, const P: usize, const R: usize, const T: usiz
     }
 }
 
-/// The groups of one block of a strip of rows.
-pub type Block<S, const P: usize, const R: usize> = [[[Unpacked<S>; R]; P]; BLOCK_GROUPS];
-
 /// Consecutive groups of a strip of rows.
 pub type Panel<S, const P: usize, const R: usize> = [[[Unpacked<S>; R]; P]];
 
@@ -181,7 +177,7 @@ pub fn prefill<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, cons
     let panels = &mut panels[..BAND / strip * depth];
     let out = &mut out.as_chunks_mut::<T>().0[..job.tokens.div_ceil(T)];
     let activations = &job.activations.as_chunks::<T>().0[..out.len() * job.groups];
-    let mut block_scales = [[0.0; BAND]; PANEL_WEIGHTS / GROUP / BLOCK_GROUPS / LEAST_STRIP];
+    let mut block_scales = [[0.0; BAND]; PANEL_WEIGHTS / GROUP / Scaling::Bits.groups() / LEAST_STRIP];
     out.fill([[0.0; BAND]; T]);
     for first in (0..job.groups).step_by(depth) {
         let (depth, strips) = (depth.min(job.groups - first), (0..BAND).step_by(strip));
@@ -273,7 +269,7 @@ fn pack<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, const R: us
             );
         }
         if const { W::CODING.by_block } {
-            K::arrange_block::<W>(s, groups.try_into().expect("a block's groups"));
+            K::arrange_block::<W>(s, groups);
         }
     }
 }

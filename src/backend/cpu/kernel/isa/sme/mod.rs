@@ -37,7 +37,7 @@ pub fn works() -> bool {
 ///
 /// # Safety
 /// The CPU must have SME, unless `when` is never.
-pub unsafe fn multiply(s: Neon<I8MM>, when: Sme, job: Job, memory: &mut Memory, out: &mut [Sums]) -> bool {
+pub unsafe fn multiply(s: Neon<I8MM>, when: Sme, job: &Job, memory: &mut Memory, out: &mut [Sums]) -> bool {
     // SAFETY: the caller's promise.
     if when == Sme::Never || job.tokens <= MAX_TILE || unsafe { !tile::is_free() } {
         return false;
@@ -52,12 +52,12 @@ pub unsafe fn multiply(s: Neon<I8MM>, when: Sme, job: Job, memory: &mut Memory, 
         verdict.get_or_init(|| {
             let neon = best_time(|| product::run(s, job, memory, out));
             // SAFETY: the caller's promise.
-            let unit = best_time(|| unsafe { panel::multiply(s, job, &mut memory.panel, out) });
+            let unit = best_time(|| unsafe { panel::multiply(s, *job, &mut memory.panel, out) });
             unit < neon.mul_f32(0.9)
         });
     }
     // SAFETY: the caller's promise.
-    unsafe { panel::multiply(s, job, &mut memory.panel, out) };
+    unsafe { panel::multiply(s, *job, &mut memory.panel, out) };
     true
 }
 

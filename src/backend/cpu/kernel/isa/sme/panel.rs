@@ -10,7 +10,7 @@ use super::super::super::{BAND, Quantised};
 use super::super::i8mm::Pair;
 use super::super::neon::{I8MM, Neon};
 use super::tile::{self, Line, Step};
-use crate::quant::GROUP;
+use crate::quant::{GROUP, Type};
 
 /// Tokens in a panel: a line has a word for each.
 pub const TOKENS: usize = BAND;
@@ -35,7 +35,7 @@ pub unsafe fn multiply(s: Simd, job: Job, scratch: &mut [u8], out: &mut [Sums]) 
         let mut packer = Packer { s, job, first, depth, lines: weights, coding: None };
         formats::visit(job.kind, &mut packer);
         let coding = packer.coding.expect("the visit sets it");
-        let step = step_of(coding);
+        let step = step_of(job.kind, coding);
         for (out, tiles) in out.chunks_mut(TOKENS).zip(tiles.chunks(TOKENS / Simd::TILE * job.groups)) {
             let mut panel = Panel { lines: tokens, step, planes: 1 };
             for (vector, groups) in tiles.chunks_exact(job.groups).enumerate() {
@@ -50,10 +50,11 @@ pub unsafe fn multiply(s: Simd, job: Job, scratch: &mut [u8], out: &mut [Sums]) 
 }
 
 /// In a coding by block the integer scales go into the weights, so that a whole block is one exact sum.
-fn step_of(coding: Coding) -> Step {
+fn step_of(kind: Type, coding: Coding) -> Step {
     let minimums = usize::from(coding.minimums);
     if coding.by_block {
-        Step { quads: BLOCK_GROUPS * QUADS, planes: 2, early: BLOCK_GROUPS * minimums, late: 0 }
+        let groups = kind.block_len() / GROUP;
+        Step { quads: groups * QUADS, planes: 2, early: groups * minimums, late: 0 }
     } else {
         Step { quads: QUADS / coding.spans, planes: 1, early: 0, late: minimums }
     }
@@ -73,7 +74,7 @@ impl Visitor for &mut Packer<'_> {
     fn visit<W: Format>(self) {
         let Packer { s, job, first, depth, .. } = *self;
         let coding = *self.coding.insert(W::coding_for_many::<Simd>());
-        let step = step_of(coding);
+        let step = step_of(W::KIND, coding);
         let per_block = W::KIND.block_len() / GROUP;
         let mut panel = Panel { lines: self.lines, step, planes: step.planes };
         for vector in 0..BAND / Simd::LANES {

@@ -1,5 +1,8 @@
 //! The team with its buffers, and the phases that multiply matrices.
 
+#[cfg(test)]
+mod tests;
+
 use anyhow::Result;
 
 use super::activations::{Activations, Cut};
@@ -156,7 +159,7 @@ impl Workspace {
             while let Some(later) = band.checked_sub(linears[index].weight.rows().div_ceil(BAND)) {
                 (index, band) = (index + 1, later);
             }
-            let sums = multiply(kernels, linears[index], Band::new(band), input, ready, product, &mut sums[0]);
+            let sums = multiply(kernels, linears[index], Band::new(band), &input, ready, product, &mut sums[0]);
             for ((_, row), sums) in tile.each_row().zip(sums) {
                 match <&mut Sums>::try_from(&mut *row) {
                     Ok(whole) => *whole = *sums,
@@ -186,7 +189,7 @@ impl Workspace {
         let input = self.input.input();
         self.team.for_each(Grid::columns(out, rows.len(), BAND), |mut tile, Scratch { product, sums, .. }| {
             let rows = &rows[tile.columns()];
-            kernels.product_of_rows(&linear.weight, rows, input, product, &mut sums[0]);
+            kernels.product_of_rows(&linear.weight, rows, &input, product, &mut sums[0]);
             for ((out, sum), &row) in tile.row(0).iter_mut().zip(sums[0][0]).zip(rows) {
                 *out = linear.bias.as_ref().map_or(sum, |bias| sum + bias[row as usize]);
             }
@@ -205,13 +208,13 @@ impl Workspace {
         self.team.for_each(grids, |part, Scratch { product, sums: [sums, factors], .. }| {
             let (columns, band) = (part.0.columns(), part.0.columns().start / BAND);
             let first_band = second.map_or(Band::new(band), |second| Band::new(band).followed_by(&second.weight, band));
-            let sums = multiply(kernels, first, first_band, input, ready, product, sums);
+            let sums = multiply(kernels, first, first_band, &input, ready, product, sums);
             kernels.activate(curve, sums.as_flattened_mut());
             match factor {
                 Factor::One => {}
                 Factor::Product(second) => {
                     let second_band = Band::new(band).followed_by(&first.weight, band + 1);
-                    let factors = multiply(kernels, second, second_band, input, ready, product, factors);
+                    let factors = multiply(kernels, second, second_band, &input, ready, product, factors);
                     vector::multiply(sums.as_flattened_mut(), factors.as_flattened());
                 }
                 Factor::Rows { values, stride } => {
@@ -252,7 +255,7 @@ pub fn multiply<'a>(
     kernels: &dyn Kernels,
     linear: &Linear,
     band: Band,
-    input: Input,
+    input: &Input,
     ready: Ready,
     scratch: &mut kernel::Scratch,
     sums: &'a mut [Sums],
