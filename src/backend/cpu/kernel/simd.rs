@@ -8,6 +8,7 @@ use super::coded::Scoring;
 use super::formats::{Coding, Format, Unpacked};
 use super::product::{self, DotTile, Job, Memory, Sums};
 use super::{BLOCK, Quantised, Scaling};
+use crate::quant::Type;
 
 /// An index that picks a zero.
 pub const NO_BYTE: u8 = 0x80;
@@ -125,6 +126,7 @@ pub trait Integers: Floats {
     fn shift_left(self, words: Self::I, bits: usize) -> Self::I;
     fn shift_right(self, words: Self::I, bits: usize) -> Self::I;
     fn splat_bytes(self, bytes: [u8; 16]) -> Self::I;
+    fn first_bytes(self, bytes: Self::I) -> [u8; 16];
     /// Picks bytes within each 16; an index from 0x80 up gives zero.
     fn shuffle(self, bytes: Self::I, indices: Self::I) -> Self::I;
     /// The codes of 1 in those bytes where `bits` has the single bit of the same byte of `test`, and of -1 elsewhere.
@@ -166,7 +168,10 @@ pub trait Integers: Floats {
                 let dots = self.dot::<W, R, T>(coding, span, weights, tokens);
                 for t in 0..T {
                     for r in 0..R {
-                        totals[t][r] = self.multiply_add(dots[t][r], weights[r].scales[span], totals[t][r]);
+                        // A constant 1 spares AVX-512 its slow multiplication.
+                        let one = self.bits_as_float(self.splat_word(1));
+                        let scales = if const { matches!(W::KIND, Type::Q1_0) } { one } else { weights[r].scales[span] };
+                        totals[t][r] = self.multiply_add(dots[t][r], scales, totals[t][r]);
                     }
                 }
             }

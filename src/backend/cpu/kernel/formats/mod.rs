@@ -3,6 +3,8 @@
 mod layouts;
 mod looked_up;
 
+#[cfg(target_arch = "aarch64")]
+pub use layouts::Q1_0;
 pub use layouts::{Q4_0, Q8_0, visit};
 
 use super::Scaling;

@@ -6,10 +6,10 @@ use std::arch::x86_64::*;
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::one_bit::{self, Bytes};
 use super::super::product::{self, DotTile, Job, Memory, Sums};
 use super::super::simd::{Floats, Integers, array, unroll};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
+use super::avx2_bits;
 use super::avx2_dot::{WideTile, add_products_of_span};
 use super::avx512::Avx512;
 
@@ -29,6 +29,16 @@ impl Avx2 {
     /// AVX-512 implies AVX2, FMA and F16C.
     pub fn within(_wider: Avx512) -> Avx2 {
         Avx2(())
+    }
+
+    /// The first four f16 of each 16 bytes, and the last four.
+    #[inline(always)]
+    pub fn widen(self, halves: __m256i) -> [__m256; 2] {
+        // SAFETY: `self` proves that the CPU has AVX2 and F16C.
+        unsafe {
+            let apart = _mm256_permute4x64_epi64(halves, 0b11_01_10_00);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(apart)), _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1))]
+        }
     }
 }
 
@@ -136,9 +146,7 @@ impl Integers for Avx2 {
             _mm256_cvtph_ps(gather_halves(first, stride));
         fn halves(words: __m256i) -> [__m256; 2] = {
             let low = _mm256_and_si256(words, _mm256_set1_epi32(0xffff));
-            let apart = _mm256_packus_epi32(low, _mm256_srli_epi32(words, 16));
-            let apart = _mm256_permute4x64_epi64(apart, 0b11_01_10_00);
-            [_mm256_cvtph_ps(_mm256_castsi256_si128(apart)), _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1))]
+            Avx2(()).widen(_mm256_packus_epi32(low, _mm256_srli_epi32(words, 16)))
         };
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
@@ -153,6 +161,7 @@ impl Integers for Avx2 {
             _mm256_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn splat_bytes(bytes: [u8; 16]) -> __m256i =
             _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()));
+        fn first_bytes(bytes: __m256i) -> [u8; 16] = std::mem::transmute::<__m128i, _>(_mm256_castsi256_si128(bytes));
         fn shuffle(bytes: __m256i, indices: __m256i) -> __m256i = _mm256_shuffle_epi8(bytes, indices);
         fn to_float(words: __m256i) -> __m256 = _mm256_cvtepi32_ps(words);
         fn float_bits(floats: __m256) -> __m256i = _mm256_castps_si256(floats);
@@ -237,7 +246,7 @@ impl Integers for Avx2 {
 
     #[rustfmt::skip]
     fn decode_bits(self, job: &Job, memory: &mut Memory, out: &mut Sums) {
-        self.enter(#[inline(always)] || one_bit::decode(self, *job, memory, out));
+        self.enter(#[inline(always)] || avx2_bits::decode(self, *job, memory, out));
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
@@ -246,19 +255,6 @@ impl Integers for Avx2 {
         } else {
             product::prefill::<Self, W, DotTile, 1, 1, { Self::TILE }>(self, job, panel, out);
         }
-    }
-}
-
-impl Bytes for Avx2 {
-    intrinsics! {
-        fn zip_bytes(a: __m256i, b: __m256i) -> [__m256i; 2] = [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)];
-        fn subtract_bytes(a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi8(a, b);
-        fn mean_bytes(a: __m256i, b: __m256i) -> __m256i = _mm256_avg_epu8(a, b);
-        fn first_bytes(bytes: __m256i) -> [u8; 16] = std::mem::transmute::<__m128i, _>(_mm256_castsi256_si128(bytes));
-        fn widen_f16(halves: __m256i) -> [__m256; 2] = {
-            let apart = _mm256_permute4x64_epi64(halves, 0b11_01_10_00);
-            [_mm256_cvtph_ps(_mm256_castsi256_si128(apart)), _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1))]
-        };
     }
 }
 

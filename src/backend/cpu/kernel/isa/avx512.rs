@@ -115,6 +115,7 @@ impl Integers for Avx512 {
         fn shift_right(words: __m512i, bits: usize) -> __m512i =
             _mm512_srl_epi32(words, _mm_cvtsi32_si128(bits as i32));
         fn splat_bytes(bytes: [u8; 16]) -> __m512i = _mm512_broadcast_i32x4(_mm_loadu_si128(bytes.as_ptr().cast()));
+        fn first_bytes(bytes: __m512i) -> [u8; 16] = std::mem::transmute::<__m128i, _>(_mm512_castsi512_si128(bytes));
         fn shuffle(bytes: __m512i, indices: __m512i) -> __m512i = _mm512_shuffle_epi8(bytes, indices);
         fn to_float(words: __m512i) -> __m512 = _mm512_cvtepi32_ps(words);
         fn float_bits(floats: __m512) -> __m512i = _mm512_castps_si512(floats);

@@ -15,6 +15,8 @@ macro_rules! intrinsics {
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
+mod avx2_bits;
+#[cfg(target_arch = "x86_64")]
 mod avx2_dot;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -24,6 +26,8 @@ mod dotprod;
 mod i8mm;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "aarch64")]
+mod neon_bits;
 #[cfg(target_arch = "aarch64")]
 mod one_token;
 mod scalar;

@@ -6,12 +6,11 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use super::super::coarse::{self, CoarseGroup};
 use super::super::coded::Scoring;
 use super::super::formats::{Coding, Format, Unpacked};
-use super::super::product::one_bit::{self, Bytes};
 use super::super::product::{self, DotTile, Job, Memory, Sums};
 use super::super::simd::{Floats, Integers, array};
 use super::super::{BLOCK, Kernels, Quantised, Scaling};
 use super::sme::{self, Sme};
-use super::{dotprod, i8mm, one_token};
+use super::{dotprod, i8mm, neon_bits, one_token};
 
 pub const PLAIN: u8 = 0;
 pub const DOTPROD: u8 = 1;
@@ -174,6 +173,7 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
         fn shift_right(words: int32x4_t, bits: usize) -> int32x4_t =
             vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(words), vdupq_n_s32(-(bits as i32))));
         fn splat_bytes(bytes: [u8; 16]) -> int32x4_t = as_words(vld1q_u8(bytes.as_ptr()));
+        fn first_bytes(bytes: int32x4_t) -> [u8; 16] = std::mem::transmute::<int32x4_t, _>(bytes);
         fn shuffle(bytes: int32x4_t, indices: int32x4_t) -> int32x4_t =
             as_words(vqtbl1q_u8(as_bytes(bytes), as_bytes(indices)));
         fn to_float(words: int32x4_t) -> float32x4_t = vcvtq_f32_s32(words);
@@ -275,7 +275,7 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
 
     #[rustfmt::skip]
     fn decode_bits(self, job: &Job, memory: &mut Memory, out: &mut Sums) {
-        self.enter(#[inline(always)] || one_bit::decode(self, *job, memory, out));
+        self.enter(#[inline(always)] || neon_bits::decode(self, *job, memory.tables.of(self, *job), out));
     }
 
     fn prefill<W: Format>(self, job: Job, panel: &mut [u8], out: &mut [Sums]) {
@@ -302,24 +302,6 @@ impl<const LEVEL: u8> Integers for Neon<LEVEL> {
         } else {
             product::few::<Self, W, DotTile>(self, job, out);
         }
-    }
-}
-
-impl<const LEVEL: u8> Bytes for Neon<LEVEL> {
-    intrinsics! {
-        fn zip_bytes(a: int32x4_t, b: int32x4_t) -> [int32x4_t; 2] =
-            [as_words(vzip1q_u8(as_bytes(a), as_bytes(b))), as_words(vzip2q_u8(as_bytes(a), as_bytes(b)))];
-        fn subtract_bytes(a: int32x4_t, b: int32x4_t) -> int32x4_t = as_words(vsubq_u8(as_bytes(a), as_bytes(b)));
-        fn mean_bytes(a: int32x4_t, b: int32x4_t) -> int32x4_t = as_words(vrhaddq_u8(as_bytes(a), as_bytes(b)));
-        fn first_bytes(bytes: int32x4_t) -> [u8; 16] = std::mem::transmute::<int32x4_t, _>(bytes);
-        fn widen_f16(halves: int32x4_t) -> [float32x4_t; 2] = {
-            let (first, last);
-            asm!(
-                "fcvtl {:v}.4s, {halves:v}.4h", "fcvtl2 {:v}.4s, {halves:v}.8h", out(vreg) first, lateout(vreg) last,
-                halves = in(vreg) halves, options(pure, nomem, nostack),
-            );
-            [first, last]
-        };
     }
 }
 

@@ -238,16 +238,16 @@ impl<const LEVEL: u8> Blocks<Neon<LEVEL>> for ByRow<Neon<LEVEL>> {
 
 /// Four rows' blocks of one f16 and 16 or 32 bytes, read with two instructions a row and no address arithmetic.
 #[derive(Clone, Copy)]
-struct Loaded {
-    scales: uint16x4_t,
-    bytes: [[int32x4_t; 4]; 2],
+pub struct Loaded {
+    pub scales: uint16x4_t,
+    pub bytes: [[int32x4_t; 4]; 2],
 }
 
 impl Loaded {
     /// # Safety
     /// Each cursor must point to a block of format `W`, and is moved past it.
     #[inline(always)]
-    unsafe fn next<W: Format>(cursors: &mut [*const u8; 4]) -> Loaded {
+    pub unsafe fn next<W: Format>(cursors: &mut [*const u8; 4]) -> Loaded {
         // SAFETY: reads exactly the blocks.
         unsafe {
             let (mut scales, mut bytes) = (vdup_n_u16(0), [[vdupq_n_s32(0); 4]; 2]);

@@ -1,8 +1,6 @@
 //! Rows are read side by side, which hardware prefetchers follow badly. So the kernels fetch later rows themselves,
 //! at the pace at which the present ones are used.
 
-use std::ops::Range;
-
 use super::super::BAND;
 use super::super::formats::Format;
 use super::super::simd::{Integers, array};
@@ -103,27 +101,5 @@ impl Streams {
     #[inline(always)]
     const fn step<S: Integers, W: Format>() -> usize {
         S::LANES * W::KIND.block_bytes() * GROUP / W::KIND.block_len()
-    }
-}
-
-/// As [`Streams`], for a kernel that goes over its rows in passes, and so spreads the turns itself.
-pub struct Thirds {
-    next: [*const u8; 3],
-    advance: usize,
-}
-
-impl Thirds {
-    /// Fetches in so many `turns` as much of the next band as `bytes` are of this one.
-    #[inline(always)]
-    pub fn new(job: Job, bytes: Range<usize>, turns: usize) -> Thirds {
-        let next = array!(third in 3 => job.next.wrapping_add(bytes.start / 3 + third * (job.weights.len() / 3)));
-        Thirds { next, advance: bytes.len().div_ceil(turns) }
-    }
-
-    #[inline(always)]
-    pub fn fetch<S: Integers>(&mut self, s: S) {
-        let [first, second, third] = self.next;
-        s.prefetch(first, 0);
-        self.next = [second, third, first.wrapping_add(self.advance)];
     }
 }

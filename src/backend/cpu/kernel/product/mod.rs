@@ -25,7 +25,7 @@ use super::formats::{self, Coding, Format, InPlace, Unpacked, Visitor};
 use super::simd::{Integers, unroll};
 use super::{BAND, Input, MAX_TILE, Quantised, Scaling};
 use crate::quant::{GROUP, Type};
-use one_bit::Tables;
+use one_bit::KeptTables;
 use prefill::PANEL_BYTES;
 
 /// One token's outputs for a band.
@@ -42,12 +42,9 @@ pub struct Job<'a> {
     pub(super) groups: usize,
     pub(super) tokens: usize,
     /// The band that is likely to come next. It is only fetched.
-    next: *const u8,
+    pub(super) next: *const u8,
     filling: u64,
 }
-
-/// Tells one token's activations from any others that a thread meets.
-type Identity = (u64, usize, usize);
 
 impl<'a> Job<'a> {
     #[inline(always)]
@@ -55,10 +52,6 @@ impl<'a> Job<'a> {
         assert_eq!(kind.bytes_for(columns).map(|row| row * BAND), Some(weights.len()));
         let (&Input { tokens, filling, .. }, activations) = (input, input.quantised[Scaling::of(kind) as usize]);
         Job { kind, weights, activations, groups: columns / GROUP, tokens, next: weights.as_ptr_range().end, filling }
-    }
-
-    fn identity(&self) -> Identity {
-        (self.filling, self.activations.as_ptr().addr(), self.groups)
     }
 
     /// Without a `next` band, it is the one that lies behind this one.
@@ -96,7 +89,7 @@ impl<'a> Job<'a> {
     /// # Safety
     /// The rows must lie in the band, and have all that is read of them.
     #[inline(always)]
-    unsafe fn bytes<S: Integers>(&self, s: S, row: usize, at: usize) -> InPlace<S> {
+    pub(super) unsafe fn bytes<S: Integers>(&self, s: S, row: usize, at: usize) -> InPlace<S> {
         // SAFETY: the caller's promise.
         unsafe {
             let mut first = self.weights.as_ptr().add(row * self.stride() + at);
@@ -110,23 +103,17 @@ impl<'a> Job<'a> {
 /// What a thread's kernels keep outside the registers.
 pub struct Memory {
     pub(super) panel: Buffer<u8>,
-    tables: Buffer<Tables>,
-    /// The activations that they were made from.
-    tables_of: Option<Identity>,
+    pub(super) tables: KeptTables,
 }
 
 impl Memory {
     /// For rows of at most `columns`.
     pub fn new(columns: usize) -> Result<Memory> {
-        Ok(Memory {
-            panel: Buffer::new(PANEL_BYTES)?,
-            tables: Buffer::new(columns / Type::Q1_0.block_len())?,
-            tables_of: None,
-        })
+        Ok(Memory { panel: Buffer::new(PANEL_BYTES)?, tables: KeptTables::new(columns)? })
     }
 
     pub fn bytes(columns: usize) -> usize {
-        PANEL_BYTES + columns / Type::Q1_0.block_len() * size_of::<Tables>()
+        PANEL_BYTES + KeptTables::bytes(columns)
     }
 }
 
