@@ -17,10 +17,24 @@ pub struct Activations {
     quantised: [Buffer<Quantised>; FORMS],
     tokens: usize,
     capacity: usize,
-    /// Counts the times that they were given out to be written.
+    /// Changes whenever the buffers are given out to be written.
     filling: u64,
     /// An accelerator reads floats, whatever the format of its matrices.
     pub always_floats: bool,
+}
+
+/// The forms that some matrices read, as a bit for each [`Scaling`].
+#[derive(Clone, Copy, Default)]
+pub struct Scalings(u8);
+
+impl Scalings {
+    pub fn of<'a>(readers: impl IntoIterator<Item = &'a Linear>) -> Scalings {
+        Scalings(readers.into_iter().filter_map(scaling).fold(0, |bits, scaling| bits | 1 << scaling as u8))
+    }
+
+    pub fn and(self, others: Scalings) -> Scalings {
+        Scalings(self.0 | others.0)
+    }
 }
 
 /// Consecutive rows that are an input by themselves, as each expert's are.
@@ -63,8 +77,10 @@ impl Activations {
         })
     }
 
-    pub fn bytes(batch: usize, columns: usize) -> usize {
-        (batch + MAX_TILE) * (FORMS * columns.div_ceil(GROUP) * size_of::<Quantised>() + columns * size_of::<f32>())
+    /// A form that no matrix reads is never touched, so only the `scalings` in use count.
+    pub fn bytes(batch: usize, columns: usize, scalings: Scalings) -> usize {
+        let forms = scalings.0.count_ones() as usize;
+        (batch + MAX_TILE) * (forms * columns.div_ceil(GROUP) * size_of::<Quantised>() + columns * size_of::<f32>())
     }
 
     pub fn input(&self) -> Input<'_> {
@@ -133,6 +149,7 @@ impl Activations {
     pub fn finish_runs<S: Send>(&mut self, kernels: &dyn Kernels, runs: &[Run], reader: &Linear, team: &mut Team<S>) {
         let Some(scaling) = scaling(reader).filter(|scaling| scaling.groups() > 1) else { return };
         let columns = reader.weight.columns();
+        self.filling += 1;
         let mut rest = &mut self.quantised[scaling as usize][..];
         let tiles = runs.iter().map(|run| {
             let tiles = cut_off(&mut rest, run.rows(kernels) * columns / GROUP);

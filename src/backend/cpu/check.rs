@@ -17,7 +17,7 @@ use crate::quant::{GROUP, Type};
 
 /// Float kernels may differ from the f64 reference by rounding alone.
 const ROUNDING: f32 = 2e-5;
-/// Half a step of an int8 activation is 0.4% of its group's largest value.
+/// Half a step of an int8 activation is 0.4% of the largest value under its scale, and for Q1_0 up to 0.8%.
 const QUANTISING: f32 = 0.02;
 
 type Outcome = Result<f32, String>;
@@ -386,6 +386,21 @@ mod tests {
             for isa in Isa::available() {
                 assert_eq!(multiply(isa.kernels(), &matrix, &x).unwrap(), want, "{isa}, {blocks} blocks of {four:?}");
             }
+        }
+    }
+
+    #[test]
+    fn one_bit_scales_of_zero_and_infinity_give_the_scalar_bits() {
+        let (kind, mut rng) = (Type::Q1_0, Rng::with_seed(0));
+        let mut bytes = kind.random(2 * kind.block_len(), &mut rng);
+        for (block, scale) in bytes.chunks_mut(kind.block_bytes()).zip([0.0, f32::INFINITY]) {
+            block[2..].fill(0xff);
+            kind.set_float(block, 0, scale);
+        }
+        let matrix = Matrix::new(kind, 2, kind.block_len(), bytes.into()).unwrap();
+        for (isa, tokens) in Isa::available().into_iter().flat_map(|isa| [1, 3, MAX_TILE + 1].map(|n| (isa, n))) {
+            let got = multiply(isa.kernels(), &matrix, &vec![1.0; tokens * kind.block_len()]).unwrap();
+            assert_eq!(got, [0.0, f32::INFINITY].repeat(tokens), "{isa}, {tokens} tokens");
         }
     }
 

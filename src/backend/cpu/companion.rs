@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::activations::Scalings;
 use super::kernel::{Isa, MAX_TILE, vector};
 use super::topology::Topology;
 use super::workspace::{Sizes, Workspace};
@@ -30,9 +31,10 @@ impl Ends {
 
     fn sizes(companion: &Companion) -> Sizes {
         let sparse = companion.clusters.iter().flat_map(|clusters| [&clusters.centroids, &clusters.head]);
-        let row_bytes = sparse.chain(&companion.output).map(|linear| linear.weight.row_bytes()).fold(0, usize::max);
+        let linears = sparse.chain(&companion.output);
+        let row_bytes = linears.clone().map(|linear| linear.weight.row_bytes()).fold(0, usize::max);
         let columns = companion.model.width;
-        Sizes { batch: 1, columns, projected: 0, rows: MAX_TILE * columns, row_bytes }
+        Sizes { batch: 1, columns, projected: 0, rows: MAX_TILE * columns, row_bytes, scalings: Scalings::of(linears) }
     }
 
     pub fn bytes(companion: &Companion) -> usize {

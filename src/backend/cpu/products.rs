@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::activations::Scalings;
 use super::kernel::{Isa, MAX_TILE};
 use super::topology::Topology;
 use super::workspace::{Factor, Sizes, Workspace};
@@ -15,8 +16,10 @@ pub struct Products {
 }
 
 fn sizes<'a>(linears: impl Iterator<Item = &'a Linear>) -> Sizes {
-    let mut sizes = Sizes { batch: BATCH, columns: 1, projected: 0, rows: 0, row_bytes: 1 };
-    for Linear { weight, .. } in linears {
+    let mut sizes =
+        Sizes { batch: BATCH, columns: 1, projected: 0, rows: 0, row_bytes: 1, scalings: Scalings::default() };
+    for linear @ Linear { weight, .. } in linears {
+        sizes.scalings = sizes.scalings.and(Scalings::of([linear]));
         sizes.columns = sizes.columns.max(weight.columns());
         sizes.row_bytes = sizes.row_bytes.max(weight.row_bytes());
     }

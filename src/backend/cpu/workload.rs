@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::activations::Scalings;
 use super::kernel::Isa;
 use super::topology::Topology;
 use super::workspace::{Sizes, Workspace};
@@ -15,7 +16,8 @@ pub fn repeat_product(isa: &str, kind: &str, [rows, columns, tokens, repeats]: [
     let kind = Type::ALL.iter().find(|known| known.name().eq_ignore_ascii_case(kind)).context("unknown type")?;
     let mut rng = fastrand::Rng::with_seed(0);
     let linear = Linear::from(Matrix::random(*kind, rows, columns, &mut rng));
-    let sizes = Sizes { batch: tokens, columns, projected: rows, rows: 0, row_bytes: linear.weight.row_bytes() };
+    let (row_bytes, scalings) = (linear.weight.row_bytes(), Scalings::of([&linear]));
+    let sizes = Sizes { batch: tokens, columns, projected: rows, rows: 0, row_bytes, scalings };
     let mut workspace = Workspace::new(isa.parse::<Isa>()?.kernels(), &sizes, 1, &Topology::detect())?;
     let input: Vec<_> = (0..tokens * columns).map(|_| rng.f32() - 0.5).collect();
     let mut output = vec![0.0; tokens * rows];

@@ -52,7 +52,7 @@ pub struct Quantised {
     /// `scale * sum(codes)`, which a weight minimum multiplies.
     pub(super) scaled_sum: f32,
     /// What the weights' offset adds to a dot product. Scaled by group: `-8 * sum(codes)` for Q4_0, of the whole
-    /// group and of its first half. Scaled by block: `-32 * sum(codes)` for Q6_K, of each half, and `-sum(codes)` for Q1_0.
+    /// group and of its first half. For Q6_K: `-32 * sum(codes)` of each half. For Q1_0: `-sum(codes)`.
     pub(super) offset_sums: [i32; 2],
 }
 

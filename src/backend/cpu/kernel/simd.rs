@@ -168,9 +168,12 @@ pub trait Integers: Floats {
                 let dots = self.dot::<W, R, T>(coding, span, weights, tokens);
                 for t in 0..T {
                     for r in 0..R {
-                        // A constant 1 spares AVX-512 its slow multiplication.
-                        let one = self.bits_as_float(self.splat_word(1));
-                        let scales = if const { matches!(W::KIND, Type::Q1_0) } { one } else { weights[r].scales[span] };
+                        let scales = if const { matches!(W::KIND, Type::Q1_0) } {
+                            // As a constant, this spares AVX-512 its slow multiplication.
+                            self.bits_as_float(self.integer_scale(self.splat_word(1), 0, false))
+                        } else {
+                            weights[r].scales[span]
+                        };
                         totals[t][r] = self.multiply_add(dots[t][r], scales, totals[t][r]);
                     }
                 }

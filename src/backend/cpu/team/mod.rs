@@ -3,7 +3,7 @@
 //! A token has some 150 phases, too many to wake a pool for. Rayon's workers join once, and
 //! between phases spin briefly, then yield, then sleep. Each thread gets a run of parts and then takes from the
 //! others', which evens out unequal cores. A phase ends when its parts are done, not when every worker
-//! has come by, so a preempted worker delays nobody unless it is in the middle of a part.
+//! has come by, so a preempted worker delays nobody unless it has claimed parts.
 #![allow(unsafe_code)]
 
 mod parts;
@@ -54,8 +54,8 @@ impl Share {
 
     /// The owner takes from the front, so that it streams through memory. The others take single parts from the back.
     ///
-    /// A claim waits for the core's stores, which a short part feels. So the owner takes several, but so few that even
-    /// at a quarter of the others' speed it is done with them before those are with the rest.
+    /// A claim waits for the core's stores, which a short part feels. So the owner takes several, but few: of parts
+    /// that cost alike, a core of a quarter of the others' speed is done with them before those are with the rest.
     fn claim(&self, own: bool, threads: usize) -> Option<Range<usize>> {
         let left = |share: u64| share as u32 as usize..(share >> 32) as usize;
         let count = |share: u64| (left(share).len() / (4 * threads)).max(1);

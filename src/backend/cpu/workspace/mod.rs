@@ -5,7 +5,7 @@ mod tests;
 
 use anyhow::Result;
 
-use super::activations::{Activations, Cut};
+use super::activations::{Activations, Cut, Scalings};
 use super::adapters::Reduced;
 use super::clamped::{self, clamp};
 use super::kernel::{self, BAND, Band, Curve, Input, Kernels, MAX_QUERIES, MAX_TILE, Quantised, Scaling, Sums, vector};
@@ -26,6 +26,7 @@ pub struct Sizes {
     /// One thread's working rows.
     pub rows: usize,
     pub row_bytes: usize,
+    pub scalings: Scalings,
 }
 
 impl Sizes {
@@ -40,6 +41,7 @@ impl Sizes {
             projected: own.projected.max(other.projected),
             rows: own.rows.max(other.rows),
             row_bytes: own.row_bytes.max(other.row_bytes).max(input.weight.row_bytes()),
+            scalings: own.scalings.and(other.scalings).and(Scalings::of([input])),
         }
     }
 
@@ -59,7 +61,7 @@ impl Sizes {
             }
         }
         let row_bytes = linears.iter().map(|linear| linear.weight.row_bytes()).fold(0, usize::max);
-        Sizes { batch: span.batch, columns, projected, rows, row_bytes }
+        Sizes { batch: span.batch, columns, projected, rows, row_bytes, scalings: Scalings::of(linears) }
     }
 }
 
@@ -119,7 +121,7 @@ impl Workspace {
         let sums = 2 * (sizes.batch + MAX_TILE) * size_of::<Sums>();
         let thread =
             STACK + kernel::Scratch::bytes(sizes.columns, sizes.row_bytes) + sums + sizes.rows * size_of::<f32>();
-        threads * thread + 2 * Activations::bytes(sizes.batch, sizes.columns)
+        threads * thread + 2 * Activations::bytes(sizes.batch, sizes.columns, sizes.scalings)
     }
 
     pub fn attach(&mut self, accelerator: Box<dyn Accelerator>) {

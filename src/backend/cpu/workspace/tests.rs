@@ -11,7 +11,14 @@ use crate::quant::Type;
 const WIDTH: usize = 256;
 
 fn workspace(isa: Isa, threads: usize) -> Workspace {
-    let sizes = Sizes { batch: 20, columns: WIDTH, projected: 3 * WIDTH, rows: MAX_TILE * WIDTH, row_bytes: WIDTH };
+    let sizes = Sizes {
+        batch: 20,
+        columns: WIDTH,
+        projected: 3 * WIDTH,
+        rows: MAX_TILE * WIDTH,
+        row_bytes: WIDTH,
+        scalings: Scalings::default(),
+    };
     Workspace::new(isa.kernels(), &sizes, threads, &Topology::detect()).unwrap()
 }
 
@@ -67,6 +74,15 @@ fn what_a_gate_writes_by_bands_is_the_next_input() {
             assert_eq!(projected(&mut workspace, &[&second]), alone(&second, &wide), "{isa}, {tokens} tokens");
         }
     }
+}
+
+#[test]
+fn only_the_forms_that_are_read_count_as_memory() {
+    let mut rng = Rng::with_seed(0);
+    let linears = [Type::F16, Type::Q4_0, Type::Q8_0, Type::Q1_0, Type::Q6_K].map(|kind| square(kind, &mut rng));
+    let bytes = [0, 1, 2, 3, 4, 5].map(|count| Activations::bytes(4, WIDTH, Scalings::of(&linears[..count])));
+    let form = (4 + MAX_TILE) * WIDTH / BAND * size_of::<Quantised>();
+    assert_eq!(bytes, [0, 0, 1, 1, 2, 3].map(|forms| bytes[0] + forms * form));
 }
 
 #[test]

@@ -106,7 +106,7 @@ pub struct InPlace<S> {
 
 impl<S: Integers> InPlace<S> {
     /// # Safety
-    /// `first` and each of the next `LANES - 1` multiples of `stride` must start a whole block of the format read.
+    /// `first` and each of the next `LANES - 1` multiples of `stride` must be followed by all that is read.
     #[inline(always)]
     pub unsafe fn new(s: S, first: *const u8, stride: usize) -> Self {
         InPlace { s, first, stride }
@@ -115,7 +115,7 @@ impl<S: Integers> InPlace<S> {
     /// 16 bytes of each row, as [`Integers::load_rows`] gives them.
     #[inline(always)]
     pub fn rows(self, at: usize) -> [S::I; 4] {
-        // SAFETY: the formats read only within their block, which `new` was promised.
+        // SAFETY: `new` was promised these bytes.
         unsafe { self.s.load_rows(self.first.add(at), self.stride) }
     }
 }

@@ -105,7 +105,8 @@ impl Floats for Avx2 {
         product::run(self, job, memory, out);
     }
 
-    /// Splits a block's corrections between the two 16-bit sums of a word, which then hold a whole span.
+    /// The two 16-bit sums of a word start from the correction. Q6_K's is split, so that each can hold a whole span.
+    /// Q1_0's goes to the first alone.
     #[inline(always)]
     fn arrange(self, scaling: Scaling, tile: &mut [Quantised]) {
         match scaling {

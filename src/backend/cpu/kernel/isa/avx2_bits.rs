@@ -1,4 +1,4 @@
-//! Q1_0 times one token on AVX2, by [tables](super::super::product::one_bit). A vector has a byte of each row of the band.
+//! Q1_0 times one token on AVX2, by [tables](super::super::product::one_bit). A vector has a byte of each row.
 
 use std::arch::x86_64::*;
 
@@ -12,10 +12,10 @@ use crate::quant::Type;
 const BLOCK_BYTES: usize = Type::Q1_0.block_bytes();
 /// Blocks that are turned at a time. Their bytes are a multiple of the 16 that one step turns.
 const STRETCH: usize = 8;
-/// In a stretch, by the time that each loop takes: three for each such step, and four and two for each block.
+/// Prefetches in a stretch, spread by each loop's time: three for a step that turns, and four and two for a block.
 const FETCHES: usize = 3 * STRETCH * BLOCK_BYTES / 16 + (4 + 2) * STRETCH;
 
-/// A vector for each byte of a block: two of its scale, and then its bits.
+/// A vector for each byte of a block: two of its scale, and then its bits, until their sums take their place.
 type Turned = [__m256i; BLOCK_BYTES];
 
 /// Three short loops, since in a single one the core would wait for each block's long chain of floats.
@@ -33,12 +33,12 @@ pub fn decode(s: Avx2, job: Job, memory: &mut Memory, out: &mut Sums) {
         for (block, tables) in turned.iter_mut().zip(tables) {
             [block[2], block[3]] = look_up(s, tables, block, &mut ahead);
         }
-        // Only this loop has registers for them.
+        // Only this loop has registers for the totals.
         let mut sums = *in_memory(&mut totals);
         for (block, tables) in turned.iter().zip(tables) {
             ahead.fetch(s);
             ahead.fetch(s);
-            let (scales, agreeing) = (scales(s, block[0], block[1]), exact_sums(s, block[2], block[3]));
+            let (agreeing, scales) = (exact_sums(s, block[2], block[3]), scales(s, block[0], block[1]));
             sums = array!(v in 4 => tables.add(s, agreeing[v], scales[v], sums[v]));
         }
         totals = sums;

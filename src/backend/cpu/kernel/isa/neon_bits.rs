@@ -16,7 +16,7 @@ const ROWS: usize = 8;
 
 #[inline(always)]
 pub fn decode<const LEVEL: u8>(s: Neon<LEVEL>, job: Job, tables: &[Tables], out: &mut Sums) {
-    // A row's second byte picks from the second table. An index waits for the last in its register, so two take turns.
+    // A row's second byte picks from the second table. An insert reads its register, so two sets take turns.
     let mut indices = [[held(0x1000_1000); 2]; 2];
     for (strip, out) in out.chunks_exact_mut(ROWS).enumerate() {
         let first = job.weights[strip * ROWS * job.stride()..].as_ptr();

@@ -133,7 +133,7 @@ fn rows<const LEVEL: u8, W: Format, const V: usize>(s: Neon<LEVEL>, job: Job, ou
         let mut cursors =
             array!(v in V => array!(i in 4 => job.weights.as_ptr().wrapping_add((row + 4 * v + i) * job.stride())));
         let mut ahead = Ahead::new(job, row + 4 * V, 4 * V, 0);
-        for tokens in job.activations[..job.groups].chunks_exact(W::KIND.block_len() / GROUP) {
+        for tokens in job.activations[..job.groups].chunks_exact(W::GROUPS) {
             unroll!(v in [0, 1] {
                 if const { v < V } {
                     let add = std::convert::identity(#[inline(always)] |g: usize, group| {

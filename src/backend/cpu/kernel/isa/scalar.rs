@@ -9,7 +9,7 @@ use super::super::product::{Job, Memory, Sums};
 use super::super::quantise::BLOCK_GROUPS;
 use super::super::simd::Floats;
 use super::super::{BLOCK, Kernels};
-use crate::quant::{GROUP, Group};
+use crate::quant::{GROUP, Group, Type};
 
 #[derive(Clone, Copy)]
 pub struct Scalar;
@@ -87,7 +87,8 @@ fn multiply(job: Job, coding: Coding, out: &mut [Sums]) {
                         let dot: i32 = w.iter().zip(a).map(|(&w, &a)| i32::from(w) * i32::from(a)).sum();
                         if coding.by_block {
                             // An f16 times a byte is exact, so the division gives the byte back.
-                            exact += dot * (group.scales[span] / block_scale) as i32;
+                            let integer = if job.kind == Type::Q1_0 { 1.0 } else { group.scales[span] / block_scale };
+                            exact += dot * integer as i32;
                         } else {
                             out[row] = (dot as f32 * x.scale).mul_add(group.scales[span], out[row]);
                         }

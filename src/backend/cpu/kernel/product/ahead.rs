@@ -33,7 +33,7 @@ impl Ahead {
     /// To be called for each group of each block in turn.
     #[inline(always)]
     pub fn fetch<S: Integers, W: Format>(&mut self, s: S, group: usize) {
-        let (share, groups) = (self.rows * W::KIND.block_bytes(), W::KIND.block_len() / GROUP);
+        let (share, groups) = (self.rows * W::KIND.block_bytes(), W::GROUPS);
         if W::ROLLED {
             for line in 0..(share / groups).div_ceil(64) {
                 s.prefetch(self.next, 64 * line);

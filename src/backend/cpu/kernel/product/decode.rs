@@ -5,7 +5,6 @@ use super::super::simd::{Integers, unroll};
 use super::super::{BAND, Quantised};
 use super::ahead::Streams;
 use super::{Job, Sums, add_span};
-use crate::quant::GROUP;
 
 /// Memory is the limit: blocks are unpacked in registers, straight from the file.
 #[inline(always)]
@@ -13,14 +12,14 @@ pub fn decode<S: Integers, W: Format>(s: S, job: Job, out: &mut Sums) {
     if const { W::CODING.by_block } {
         return super::by_block::decode::<S, W>(s, job, out);
     }
-    let (coding, per_block) = (W::coding::<S>(), W::KIND.block_len() / GROUP);
+    let coding = W::coding::<S>();
     let activations = &job.activations[..job.groups];
     for row in (0..BAND).step_by(S::LANES) {
         let mut sums = s.splat(0.0);
         let mut ahead = Streams::new::<S, W>(job, row);
         let nothing = Unpacked { codes: [s.splat_word(0); 8], scales: [s.splat(0.0); 2], minimums: [s.splat(0.0); 2] };
         let mut late = Late { dots: [s.splat_word(0); 2], weights: nothing, token: &activations[0] };
-        for (block, tokens) in activations.chunks_exact(per_block).enumerate() {
+        for (block, tokens) in activations.chunks_exact(W::GROUPS).enumerate() {
             // SAFETY: `BAND` is whole vectors, and there is a block for each chunk of activations.
             let blocks = unsafe { job.blocks::<S, W>(s, row, block) };
             W::unpack(
@@ -30,7 +29,7 @@ pub fn decode<S: Integers, W: Format>(s: S, job: Job, out: &mut Sums) {
                 |g, group| {
                     ahead.fetch::<S, W>(s);
                     sums = late.add_to::<W>(s, sums);
-                    if per_block > 1 {
+                    if W::GROUPS > 1 {
                         // Keeps a block's prefetches apart. In one burst they fill the core's queue and stall it.
                         s.settle(&mut sums);
                     }

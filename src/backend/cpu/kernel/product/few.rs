@@ -4,7 +4,6 @@ use super::super::formats::{Coding, Format};
 use super::super::simd::Integers;
 use super::super::{BAND, MAX_TILE};
 use super::{Ahead, Job, Multiplier, Sums};
-use crate::quant::GROUP;
 
 /// A group is unpacked once and stays in registers while the tokens go by in pairs, whose sums wait in the
 /// first-level cache. One loop thus serves every number of tokens, and the next rows arrive during its arithmetic.
@@ -21,7 +20,7 @@ pub fn few<S: Integers, W: Format, K: Multiplier<S>>(s: S, job: Job, out: &mut [
         let mut odd_sums = s.splat(0.0);
         let mut ahead = Ahead::new(job, row + S::LANES, S::LANES, 0);
         let mut later = activations;
-        for block in 0..job.groups / (W::KIND.block_len() / GROUP) {
+        for block in 0..job.groups / W::GROUPS {
             // SAFETY: `BAND` is whole vectors, and the block lies in the row.
             let blocks = unsafe { job.blocks::<S, W>(s, row, block) };
             K::unpack::<W>(

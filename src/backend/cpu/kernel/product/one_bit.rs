@@ -47,7 +47,8 @@ impl Tables {
             unroll!(four in [0, 1, 2, 3] {
                 let mut sums = s.shuffle(of_four, s.splat_byte(4 * four as u8));
                 unroll!(bit in [0, 1, 2, 3] {
-                    let picks = array!(nibble in 16 => if nibble >> bit & 1 == 1 { (4 * four + bit) as u8 } else { NO_BYTE });
+                    let code = (4 * four + bit) as u8;
+                    let picks = array!(nibble in 16 => if nibble >> bit & 1 == 1 { code } else { NO_BYTE });
                     sums = s.add_bytes(sums, s.shuffle(more, s.splat_bytes(picks)));
                 });
                 tables[four] = s.first_bytes(sums);

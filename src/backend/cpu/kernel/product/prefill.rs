@@ -238,10 +238,9 @@ fn pack<S: Integers, W: Format, K: Tile<S, P, R, T>, const P: usize, const R: us
     block_scales: &mut [Sums],
 ) {
     let coding = W::Tiled::coding_for_many::<S>();
-    let per_block = W::KIND.block_len() / GROUP;
-    let mut ahead = Ahead::new(job, row + BAND, P * R * S::LANES, first / per_block);
-    for (index, groups) in panel.chunks_exact_mut(per_block).enumerate() {
-        let block = first / per_block + index;
+    let mut ahead = Ahead::new(job, row + BAND, P * R * S::LANES, first / W::GROUPS);
+    for (index, groups) in panel.chunks_exact_mut(W::GROUPS).enumerate() {
+        let block = first / W::GROUPS + index;
 
         for v in 0..P * R {
             // SAFETY: `prefill` keeps the strip in the band and the panel within the row.

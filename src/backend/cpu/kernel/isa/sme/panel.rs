@@ -54,7 +54,9 @@ fn step_of(kind: Type, coding: Coding) -> Step {
     let minimums = usize::from(coding.minimums);
     if coding.by_block {
         let groups = kind.block_len() / GROUP;
-        Step { quads: groups * QUADS, planes: 2, early: groups * minimums, late: 0 }
+        // Q1_0's integer scales are all 1, so its products fit one plane.
+        let planes = if kind == Type::Q1_0 { 1 } else { 2 };
+        Step { quads: groups * QUADS, planes, early: groups * minimums, late: 0 }
     } else {
         Step { quads: QUADS / coding.spans, planes: 1, early: 0, late: minimums }
     }
@@ -75,14 +77,13 @@ impl Visitor for &mut Packer<'_> {
         let Packer { s, job, first, depth, .. } = *self;
         let coding = *self.coding.insert(W::coding_for_many::<Simd>());
         let step = step_of(W::KIND, coding);
-        let per_block = W::KIND.block_len() / GROUP;
         let mut panel = Panel { lines: self.lines, step, planes: step.planes };
         for vector in 0..BAND / Simd::LANES {
             let row = vector * Simd::LANES;
-            let mut ahead = Ahead::new(job, row + BAND, Simd::LANES, first / per_block);
-            for start in (0..depth).step_by(per_block) {
+            let mut ahead = Ahead::new(job, row + BAND, Simd::LANES, first / W::GROUPS);
+            for start in (0..depth).step_by(W::GROUPS) {
                 // SAFETY: the rows lie in the band, and the panel within them.
-                let blocks = unsafe { job.blocks::<Simd, W>(s, row, (first + start) / per_block) };
+                let blocks = unsafe { job.blocks::<Simd, W>(s, row, (first + start) / W::GROUPS) };
                 if const { W::CODING.by_block } {
                     panel.scales(start * QUADS)[vector] = s.float_bits(W::block_scale(s, blocks));
                 }
@@ -128,7 +129,7 @@ impl Panel<'_> {
         for (span, codes) in weights.codes.chunks_exact(QUADS / coding.spans).enumerate() {
             let quad = group * QUADS + span * codes.len();
             let scales = s.float_bits(weights.scales[span]);
-            if coding.by_block {
+            if self.planes == 2 {
                 for (&codes, planes) in codes.iter().zip(self.codes(quad).as_chunks_mut::<2>().0) {
                     [planes[0][vector], planes[1][vector]] = scaled(codes, s.place_byte(scales, 0, [true; 4]));
                 }
@@ -136,6 +137,8 @@ impl Panel<'_> {
                 for (&codes, line) in codes.iter().zip(self.codes(quad)) {
                     line[vector] = codes;
                 }
+            }
+            if !coding.by_block {
                 self.scales(quad)[vector] = scales;
             }
             if coding.minimums {
