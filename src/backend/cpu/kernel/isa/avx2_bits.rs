@@ -12,6 +12,7 @@ use crate::quant::Type;
 const BLOCK_BYTES: usize = Type::Q1_0.block_bytes();
 /// Blocks that are turned at a time. Their bytes are a multiple of the 16 that one step turns.
 const STRETCH: usize = 8;
+const STRETCH_BYTES: usize = BAND * STRETCH * BLOCK_BYTES;
 /// Prefetches in a stretch, spread by each loop's time: three for a step that turns, and four and two for a block.
 const FETCHES: usize = 3 * STRETCH * BLOCK_BYTES / 16 + (4 + 2) * STRETCH;
 
@@ -27,7 +28,7 @@ pub fn decode(s: Avx2, job: Job, memory: &mut Memory, out: &mut Sums) {
     let mut totals = [s.splat(0.0); 4];
     for (stretch, tables) in memory.tables.of(s, job).chunks(STRETCH).enumerate() {
         let (start, turned) = (stretch * STRETCH * BLOCK_BYTES, &mut turned[..tables.len()]);
-        let mut ahead = Thirds::new(job, start);
+        let mut ahead = Thirds::new(s, job, start);
         // SAFETY: the rows have a block for each of the tables.
         unsafe { turn(s, job, start, &mut ahead, turned.as_flattened_mut()) };
         for (block, tables) in turned.iter_mut().zip(tables) {
@@ -117,7 +118,9 @@ fn mean_of_four(s: Avx2, [a, b, c, d]: [__m256i; 4]) -> __m256i {
 #[inline(always)]
 fn exact_sums(s: Avx2, low: __m256i, mean: __m256i) -> [__m256i; 4] {
     let high = s.field(s.subtract(mean, s.field(low, 5, 3)), 3, 5);
-    interleave(s, [low, high, s.splat_word(0), s.splat_word(0)])
+    let [first, last] = s.zip(low, high);
+    let ([a, b], [c, d]) = (s.extend(first), s.extend(last));
+    [a, b, c, d]
 }
 
 /// From their `low` and `high` bytes.
@@ -132,6 +135,9 @@ impl Avx2 {
     intrinsics! {
         // The bytes of `a` and `b` by turns, within each 16.
         fn zip(a: __m256i, b: __m256i) -> [__m256i; 2] = [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)];
+        // The first four u16 of each 16 bytes as words, and the last four.
+        fn extend(a: __m256i) -> [__m256i; 2] =
+            [_mm256_unpacklo_epi16(a, _mm256_setzero_si256()), _mm256_unpackhi_epi16(a, _mm256_setzero_si256())];
         fn subtract(a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi8(a, b);
         // Rounded up.
         fn mean(a: __m256i, b: __m256i) -> __m256i = _mm256_avg_epu8(a, b);
@@ -144,7 +150,11 @@ struct Thirds([*const u8; 3]);
 impl Thirds {
     /// While the stretch at byte `start` of each row is read.
     #[inline(always)]
-    fn new(job: Job, start: usize) -> Thirds {
+    fn new(s: Avx2, job: Job, start: usize) -> Thirds {
+        // The streams are too short to hide the look-up of a page. So the band after the next has its pages touched.
+        for half in 0..2 {
+            s.prefetch(job.next, job.weights.len() + BAND * start + half * STRETCH_BYTES / 2);
+        }
         let first = job.next.wrapping_add(BAND * start / 3);
         Thirds(array!(third in 3 => first.wrapping_add(third * (job.weights.len() / 3))))
     }
@@ -153,6 +163,6 @@ impl Thirds {
     fn fetch(&mut self, s: Avx2) {
         let [first, second, third] = self.0;
         s.prefetch(first, 0);
-        self.0 = [second, third, first.wrapping_add((BAND * STRETCH * BLOCK_BYTES).div_ceil(FETCHES))];
+        self.0 = [second, third, first.wrapping_add(STRETCH_BYTES.div_ceil(FETCHES))];
     }
 }
